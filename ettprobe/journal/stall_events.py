@@ -1,8 +1,21 @@
-"""Events about ranks that are slow or stuck."""
+"""Events about ranks that are slow or stuck, and the rules that rank and ledger judge them by."""
 
 from typing import Literal
 
 from ettprobe.journal.events import Event
+
+OVERDUE_FACTOR, OVERDUE_SECONDS = 3.0, 3.0
+STILL_SHARE = 0.8
+
+
+def overdue_after(usual: float) -> float:
+    """The length at which a step is overdue, given the usual one."""
+    return max(OVERDUE_FACTOR * usual, usual + OVERDUE_SECONDS)
+
+
+def is_moving(same: int, samples: int) -> bool:
+    """Whether a thread is at work, if `same` of the samples of its stack are the commonest."""
+    return same < STILL_SHARE * samples
 
 
 class Limits(Event):

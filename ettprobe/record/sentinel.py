@@ -15,7 +15,7 @@ import time
 from collections import Counter, deque
 from typing import TYPE_CHECKING
 
-from ettprobe.journal import pulse
+from ettprobe.journal import pulse, stall_events
 from ettprobe.journal.rows import FIXED_SPANS
 from ettprobe.journal.stall_events import Going, Limits, Standing
 from ettprobe.journal.writer import TICK_SECONDS
@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from ettprobe.record.recorder import Recorder
 
 PART = "hangs"
-OVERDUE_FACTOR, OVERDUE_SECONDS = 3.0, 3.0
-SAMPLES, STILL_SHARE = 25, 0.8
+SAMPLES = 25
 # Twice proves nothing: many trainers validate both before and after their first step.
 STEPS_IN_A_ROW = 3
 _ACTIVITY_OF = {
@@ -56,7 +55,7 @@ class Sentinel:
         self._left_at = -1  # in steps: when the training thread was found outside the loop
         self._step = 0, recorder.began  # the latest, and when it ended
         self._lengths: deque[float] = deque(maxlen=9)
-        self._patience = OVERDUE_SECONDS
+        self._patience = stall_events.OVERDUE_SECONDS
         self._idle = 0.0
         self._wait = _Wait(recorder)
 
@@ -172,10 +171,9 @@ class Sentinel:
                 self._lengths.append((end - before[1]) / (steps - before[0]))
             self._wait.end(end)
             self._wait = _Wait(self._recorder, self._wait.written)
-        usual = statistics.median_low(self._lengths or [0.0])
-        overdue = max(OVERDUE_FACTOR * usual, usual + OVERDUE_SECONDS)
+        overdue = stall_events.overdue_after(statistics.median_low(self._lengths or [0.0]))
         if steps and not self._lengths:  # nothing says yet how long a step is
-            overdue = max(overdue, OVERDUE_FACTOR * self._recorder.first_step_seconds)
+            overdue = max(overdue, stall_events.OVERDUE_FACTOR * self._recorder.first_step_seconds)
         self._patience = min(overdue, self._limits.get("step", math.inf) / 2)
         return moved
 
@@ -211,7 +209,7 @@ class _Wait:
 
     def tell(self, now: float, limit: float) -> None:
         stack, same = Counter(self._stacks).most_common(1)[0]
-        moving = same < STILL_SHARE * len(self._stacks)
+        moving = stall_events.is_moving(same, len(self._stacks))
         if not pulse.is_worth_a_stack(self._activity, now - self._since, limit):
             stack, moving = (), False
         said = self._activity, stack, moving
