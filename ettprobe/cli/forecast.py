@@ -103,7 +103,7 @@ def command(folder: str | None, run: int | None, as_json: bool, **given: Any) ->
 
 def _set_rate(job: "Job", gpus: int | None, given: dict[str, Any]) -> None:
     from ettprobe.diagnosis.failure_rates import DAY, PUBLISHED_RATE, node_mttf
-    from ettprobe.views.words import counted
+    from ettprobe.words import counted
 
     rate, daily, mttf = given["failure_rate"], given["failures_per_day"], given["mttf"]
     if sum(value is not None for value in (rate, daily, mttf)) > 1:

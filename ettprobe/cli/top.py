@@ -84,7 +84,7 @@ def _print(follower: "Follower", console: "Console", height: int = PLAIN_LINES) 
 
 
 def _in_frames(follower: "Follower", console: "Console", seconds: float, keep: bool) -> None:
-    from ettprobe.views.words import moment
+    from ettprobe.words import moment
 
     said = None
     with progress.reading(follower.folder):

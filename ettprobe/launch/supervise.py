@@ -172,7 +172,7 @@ def _summarize(chosen: Settings, deadline: float) -> None:
     if slurm.is_later_task():
         return
     from ettprobe.monitor.service import analysis_of
-    from ettprobe.views.words import summary
+    from ettprobe.views.phrases import summary
 
     analysis, launch = analysis_of(chosen), os.environ[identity.LAUNCH_VARIABLE]
     others_due = time.monotonic() + OTHERS_SECONDS

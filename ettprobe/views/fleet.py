@@ -12,7 +12,7 @@ from rich.cells import cell_len, chop_cells
 from ettprobe.journal.text import plain
 from ettprobe.ledger.categories import CATEGORIES
 from ettprobe.ledger.fleet import Entry, Fleet, Group
-from ettprobe.views.words import counted, percent
+from ettprobe.words import counted, percent
 
 NAME_CELLS = 12  # the least that a name gets before it wraps
 NAMED_WARNINGS = 3

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from ettprobe.diagnosis.forecast import Forecast
-from ettprobe.views.words import counted, duration, percent
+from ettprobe.words import counted, duration, percent
 
 
 def as_json(forecast: Forecast) -> str:

@@ -1,7 +1,7 @@
 """A Report's main figures as a flat dict, for `ettprobe.metrics()`. An unknown one is left out."""
 
 from ettprobe.ledger.report import Report
-from ettprobe.views.words import unseen
+from ettprobe.views.phrases import unseen
 
 
 def figures(report: Report) -> dict[str, float]:

@@ -7,7 +7,7 @@ import msgspec
 from ettprobe.diagnosis.hosts import Host, Hosts, node_name
 from ettprobe.journal.text import plain
 from ettprobe.views.fleet import aligned, wrapped
-from ettprobe.views.words import counted
+from ettprobe.words import counted
 
 CLEARED_SHOWN = 5
 _HEADS = ["HOST", "VERDICT", "HOURS", "FAILS", "EXPECTED", "SLOW", "EXPECTED", "P"]

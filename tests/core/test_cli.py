@@ -10,8 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from synthetic import LAG, Rank, report
 
 import ettprobe
+from ettprobe import words
 from ettprobe.monitor.rising import Rising
-from ettprobe.views import prometheus, words
+from ettprobe.views import prometheus
 
 HOSTILE = '[/red]\x1b[2J"\\\n{x}'
 

@@ -12,10 +12,11 @@ from rich.console import Console
 from synthetic import EPOCH, Rank, report
 from views.command_line import ESCAPED, HOSTILE, ettprobe
 
+from ettprobe import words
 from ettprobe.ledger.report.advice import Finding, Verdict
 from ettprobe.ledger.report.failures import Bill, Evidence, Failure, Symptom
 from ettprobe.ledger.report.ranks import Hang, StackGroup, Straggler
-from ettprobe.views import terminal, words
+from ettprobe.views import phrases, terminal
 from ettprobe.views.palette import CATEGORY_COLOURS
 
 
@@ -85,7 +86,7 @@ def test_text_stays_text_and_within_the_width(tmp_path, width):
     assert text.replace("\n", "").isprintable()
     assert max(map(cell_len, text.splitlines())) <= width
     assert width < 200 or ESCAPED in text
-    assert all(line.isprintable() for line in words.summary(found, tmp_path))
+    assert all(line.isprintable() for line in phrases.summary(found, tmp_path))
 
 
 def test_a_crash_loop_stays_short_and_shows_each_cause(tmp_path):
@@ -104,7 +105,7 @@ def test_a_crash_loop_stays_short_and_shows_each_cause(tmp_path):
 def test_the_summary_names_the_worst_of_each_trouble(tmp_path):
     found = diagnosed(tmp_path)
     found.state = "failed"
-    assert words.summary(found, tmp_path)[2:-1] == [
+    assert phrases.summary(found, tmp_path)[2:-1] == [
         "1 failure, the latest in rank 5 on node7: gpu_ecc (uncorrectable ECC error)",
         "next: Drain the host.",
         "HANGING for 45.0 s: rank 2 in dataset.py:88",

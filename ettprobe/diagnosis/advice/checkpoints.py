@@ -8,7 +8,7 @@ from ettprobe.diagnosis.advice.saving import Habit, last_write
 from ettprobe.ledger.figures import gpu_count
 from ettprobe.ledger.windows import Bounds
 from ettprobe.speedups.interval import young_daly
-from ettprobe.views.words import counted, duration, scaled
+from ettprobe.words import counted, duration, scaled
 
 # The loss is flat around the best interval. With no failure seen, the best is only a guess.
 OFF_BY, OFF_BY_UNFAILED = 1.5, 3.0

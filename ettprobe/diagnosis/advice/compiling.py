@@ -17,7 +17,7 @@ from ettprobe.diagnosis.advice.case import (
     total,
 )
 from ettprobe.journal.events import Autotune, Compile
-from ettprobe.views.words import counted, duration
+from ettprobe.words import counted, duration
 
 VARIABLE = "TORCH_COMPILE_DYNAMIC_SOURCES"
 CACHE = "`ettprobe run --compile-cache URL`"

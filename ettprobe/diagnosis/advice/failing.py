@@ -11,7 +11,7 @@ from ettprobe.diagnosis.hangs import hang_timeout
 from ettprobe.diagnosis.hosts import is_hosts_fault
 from ettprobe.ledger.attempts import Attempt
 from ettprobe.ledger.report.failures import Failure
-from ettprobe.views.words import counted, duration, first_line
+from ettprobe.words import counted, duration, first_line
 
 LOOP, RECURRING, ON_ONE_HOST = 3, 2, 3
 # These name no fault that a change would remove. Other findings make them cheaper.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ettprobe.diagnosis.advice.case import LEAST_ONCE, Advice, Case, Pots, part, total
 from ettprobe.journal.events import Loader
-from ettprobe.views.words import counted, duration, percent
+from ettprobe.words import counted, duration, percent
 
 LEAST_SHARE_OF_STEP = 0.03
 HANDOVER_SECONDS = 0.0005  # what taking a ready batch from a worker costs

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ettprobe.diagnosis.advice.case import UNNOTICED, Advice, Case, Pots, part, total
-from ettprobe.views.words import duration, percent
+from ettprobe.words import duration, percent
 
 LEAST_STALL = 3.0
 LEAST_SHARE = 0.1  # of the wall time

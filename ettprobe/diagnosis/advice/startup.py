@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ettprobe.diagnosis.advice.case import LEAST_ONCE, Advice, Case, Pots, part, total
 from ettprobe.journal.events import End, SetupCalls
-from ettprobe.views.words import counted, duration
+from ettprobe.words import counted, duration
 
 # From one line. A device mesh makes a few groups, and fewer calls may all be needed.
 MANY_GROUPS, MANY_COLLECTIVES = 8, 16

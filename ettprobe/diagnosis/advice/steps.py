@@ -13,7 +13,7 @@ from ettprobe.ledger import compute, gpus
 from ettprobe.ledger.peaks import peak_of
 from ettprobe.ledger.report.ranks import Straggler
 from ettprobe.ledger.spans import Floats
-from ettprobe.views.words import counted, duration, percent, scaled
+from ettprobe.words import counted, duration, percent, scaled
 
 # A busy GPU is always at its power cap, so that is no fault.
 SLOWDOWNS = {bit: why for bit, why in gpus.THROTTLES.items() if why != "power cap"}

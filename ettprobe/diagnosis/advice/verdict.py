@@ -3,7 +3,7 @@
 from ettprobe.diagnosis.advice.pauses import LEAST_STALL
 from ettprobe.ledger.report import Report
 from ettprobe.ledger.report.advice import Verdict
-from ettprobe.views.words import counted, duration, first_line, percent
+from ettprobe.words import counted, duration, first_line, percent
 
 COSTLY_FAILURES, SHORT, LARGE = 0.1, 0.2, 0.2  # shares of the wall time
 LEAST_LARGE = 30.0  # seconds

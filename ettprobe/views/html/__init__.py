@@ -13,7 +13,7 @@ import msgspec
 from ettprobe.ledger import money
 from ettprobe.ledger.report import GpuReport, Report
 from ettprobe.version import __version__
-from ettprobe.views import words
+from ettprobe.views import phrases
 from ettprobe.views.html import charts, figures, text
 from ettprobe.views.palette import CATEGORY_COLOURS
 
@@ -44,9 +44,9 @@ def markup(
         has_index=has_index,
         layers=figures.layers(report),
         tiles=list(figures.tiles(report, costs)),
-        gpus=sorted(((gpu, words.gpu_troubles(gpu)) for gpu in report.gpus), key=_troubled_first),
+        gpus=sorted(((gpu, phrases.gpu_troubles(gpu)) for gpu in report.gpus), key=_troubled_first),
         spent=figures.largest_first(report.seconds),
-        unseen=words.unseen(report),
+        unseen=phrases.unseen(report),
         charts=drawn,
         data=text.script_json({"charts": drawn, "edges": charts.extent(report.detail)}),
     )

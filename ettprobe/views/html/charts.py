@@ -8,7 +8,7 @@ from ettprobe.ledger.report import Report
 from ettprobe.ledger.report.detail import Band, Detail, Line, RankMap, Rollback, Slices
 from ettprobe.views.html.text import label
 from ettprobe.views.palette import CATEGORY_COLOURS as COLOURS
-from ettprobe.views.words import duration, percent
+from ettprobe.words import duration, percent
 
 Spec = dict[str, Any]
 

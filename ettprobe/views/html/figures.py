@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ettprobe import words
 from ettprobe.ledger.money import Costs
 from ettprobe.ledger.report import Report
-from ettprobe.views import words
+from ettprobe.views import phrases
 from ettprobe.views.html.text import number, watt_hours
-from ettprobe.views.words import duration, percent, scaled
+from ettprobe.words import duration, percent, scaled
 
 MEANINGS = {
     "productive": "Steps whose result was kept",
@@ -46,7 +47,7 @@ def layers(report: Report) -> list[Figure]:
     def ratio(key: str, name: str, value: float | None, *about: str) -> Figure:
         return Figure(key, name, percent(value), *about)._replace(ratio=value)  # type: ignore[arg-type]
 
-    bound = words.mfu(report).replace(percent(goodput.model), "").strip()  # what qualifies it
+    bound = phrases.mfu(report).replace(percent(goodput.model), "").strip()  # what qualifies it
     return [
         ratio("ett", "Effective training time", report.ett, "productive / wall time", steps, queue),
         ratio(

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
+from ettprobe import words
 from ettprobe.journal.text import plain
-from ettprobe.views import words
 
 LONGEST_TEXT, LONGEST_LABEL = 4000, 60
 

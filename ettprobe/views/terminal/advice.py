@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from ettprobe import words
 from ettprobe.ledger.money import Costs
 from ettprobe.ledger.report import Report
 from ettprobe.ledger.report.advice import Finding
-from ettprobe.views import words
+from ettprobe.views import phrases
 from ettprobe.views.terminal import layout
 from ettprobe.views.terminal.layout import Row, dim, heading, indented, styled, table
-from ettprobe.views.words import duration
+from ettprobe.words import duration
 
 INDENT = 5  # past a finding's number
 
@@ -34,7 +35,7 @@ def findings(report: Report, money: Costs | None) -> Iterator[RenderableType]:
 
 
 def _finding(finding: Finding, price: float | None) -> Iterator[Row]:
-    saves = words.saving(finding)
+    saves = phrases.saving(finding)
     if finding.saves_range is not None:
         low, high = map(duration, finding.saves_range)
         saves += f"; between {low} and {high}" * (low != high)

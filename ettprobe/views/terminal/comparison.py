@@ -10,7 +10,7 @@ from ettprobe.diagnosis.gates import START, Gate
 from ettprobe.views.palette import CATEGORY_COLOURS
 from ettprobe.views.terminal import layout
 from ettprobe.views.terminal.layout import MAX_ROWS, Row, dim, heading, indented, section, styled
-from ettprobe.views.words import clipped, counted, duration, percent
+from ettprobe.words import clipped, counted, duration, percent
 
 BAR_CELLS, NAME_CELLS = 20, 48
 _NAMES = {"ett": "ETT", "mfu": "MFU", START: "Time to start"}

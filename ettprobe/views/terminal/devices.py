@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from ettprobe import words
 from ettprobe.ledger.report import Report
-from ettprobe.views import words
+from ettprobe.views import phrases
 from ettprobe.views.terminal.layout import MAX_ROWS, Row, dim
-from ettprobe.views.words import counted, duration, percent, scaled
+from ettprobe.words import counted, duration, percent, scaled
 
 SOUND_GPUS = 4  # shown of a large job's, for comparison
 
@@ -40,8 +41,8 @@ def flops(report: Report) -> Iterator[Row]:
 
 
 def gpus(report: Report) -> Iterator[Row]:
-    troubled_first = sorted(report.gpus, key=lambda gpu: (not words.gpu_troubles(gpu), gpu.ranks))
-    troubled = sum(bool(words.gpu_troubles(gpu)) for gpu in report.gpus)
+    troubled_first = sorted(report.gpus, key=lambda gpu: (not phrases.gpu_troubles(gpu), gpu.ranks))
+    troubled = sum(bool(phrases.gpu_troubles(gpu)) for gpu in report.gpus)
     shown = MAX_ROWS if len(report.gpus) <= MAX_ROWS else min(troubled + SOUND_GPUS, MAX_ROWS)
     for gpu in troubled_first[:shown]:
         facts = [
@@ -50,7 +51,7 @@ def gpus(report: Report) -> Iterator[Row]:
             gpu.mean_utilization is not None and f"{gpu.mean_utilization:.0%} busy",
             gpu.mean_power_watts and f"{gpu.mean_power_watts:.0f} W",
             gpu.max_temperature_celsius and f"up to {gpu.max_temperature_celsius:.0f} °C",
-            *words.gpu_troubles(gpu),
+            *phrases.gpu_troubles(gpu),
         ]
         yield words.ranks(gpu.ranks), ", ".join(str(fact) for fact in facts if fact)
     if hidden := troubled_first[shown:]:

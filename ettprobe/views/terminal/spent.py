@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
+from ettprobe import words
 from ettprobe.ledger.categories import INIT_STAGES
 from ettprobe.ledger.money import Costs
 from ettprobe.ledger.report import Report
-from ettprobe.views import words
+from ettprobe.views import phrases
 from ettprobe.views.palette import CATEGORY_COLOURS
 from ettprobe.views.terminal import layout
 from ettprobe.views.terminal.layout import MAX_ROWS, Row, dim, styled
-from ettprobe.views.words import counted, duration, percent, scaled
+from ettprobe.words import counted, duration, percent, scaled
 
 BAR_CELLS, NAME_CELLS = 40, 64
 _SOURCES = {
@@ -49,10 +50,10 @@ def headlines(report: Report, money: Costs | None) -> Iterator[Row]:
         yield "Time to recover", ", ".join(map(duration, recoveries))
     usual = report.step_seconds.usual
     pace = f", usually {duration(usual)} each" if usual else ""
-    yield "Steps", words.kept_and_lost(report.steps) + pace
+    yield "Steps", phrases.kept_and_lost(report.steps) + pace
     for name, amounts in (("Tokens", report.tokens), ("Samples", report.samples)):
         if amounts.kept is not None:
-            yield name, words.kept_and_lost(amounts)
+            yield name, phrases.kept_and_lost(amounts)
     if report.checkpoints:
         yield "Checkpoints", f"{report.checkpoints:,}"
     if report.state == "running":
@@ -64,7 +65,7 @@ def _ratios(report: Report) -> Iterator[Row]:
     if "queue" in report.phases:
         ett = Text.assemble(ett, f" ({percent(report.ett_without_queue)} without queue time)")
     yield "ETT", ett
-    yield "MFU", Text(words.mfu(report), "bold")
+    yield "MFU", Text(phrases.mfu(report), "bold")
     layers = f"infra {percent(goodput.infra)} x framework {percent(goodput.framework)}"
     if goodput.model is not None:
         layers += f" x model {percent(goodput.model)} = {percent(goodput.training)}"
@@ -76,7 +77,7 @@ def _ratios(report: Report) -> Iterator[Row]:
 
 
 def categories(report: Report, money: Costs | None, console: Console) -> Iterator[Row]:
-    unseen, hours, energy = words.unseen(report), report.gpu_hours, report.energy_joules
+    unseen, hours, energy = phrases.unseen(report), report.gpu_hours, report.energy_joules
     shares = {name: s / (report.wall_seconds or 1) for name, s in report.seconds.items()}
     rows: dict[str, list[str | Text]] = {}
     for name, seconds in report.seconds.items():
@@ -123,7 +124,7 @@ def attempts(report: Report) -> Iterator[Row]:
         if attempt.open_phase is not None:
             verb = "now in" if attempt.outcome == "running" else "interrupted in"
             notes.append(f"{verb} {attempt.open_phase}")
-        outcome, steps = layout.state(attempt.outcome), words.kept_and_lost(attempt.steps)
+        outcome, steps = layout.state(attempt.outcome), phrases.kept_and_lost(attempt.steps)
         yield str(index), outcome, duration(attempt.seconds), steps, "; ".join(notes)
 
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
+from ettprobe import words
 from ettprobe.ledger.blocks import is_overdue
 from ettprobe.ledger.now import GpuNow, Now, RankNow
 from ettprobe.ledger.report import Report
-from ettprobe.views import words
+from ettprobe.views import phrases
 from ettprobe.views.palette import CATEGORY_COLOURS
 from ettprobe.views.terminal import layout, spent
 from ettprobe.views.terminal.layout import GAP, dim, styled
-from ettprobe.views.words import counted, duration, percent
+from ettprobe.words import counted, duration, percent
 
 QUIET_SECONDS = 30.0  # longer than an upload takes
 NAME_CELLS = 21
@@ -40,8 +41,8 @@ def fitted(lines: list[Text], console: Console) -> list[str]:
 
 def _head(report: Report, now: Now, console: Console) -> Iterator[Text]:
     yield spent.title(report)
-    yield from (styled(words.hang(hang), layout.ALARM) for hang in report.hangs if hang.ongoing)
-    yield _pairs({"Now": _doing(report, now), "Steps": words.kept_and_lost(report.steps)})
+    yield from (styled(phrases.hang(hang), layout.ALARM) for hang in report.hangs if hang.ongoing)
+    yield _pairs({"Now": _doing(report, now), "Steps": phrases.kept_and_lost(report.steps)})
     recent, usual = report.recent, report.step_seconds.usual
     figures = {"ETT": percent(report.ett)}
     figures["MFU"] = ">" * bool(report.flops.lower_bound and recent.mfu) + percent(recent.mfu)
@@ -54,7 +55,7 @@ def _head(report: Report, now: Now, console: Console) -> Iterator[Text]:
     yield from _shares(report, console)
     if report.failures:
         count = counted(len(report.failures), "failure")
-        yield styled(f"{count}, the latest in {words.failure(report.failures[-1])}", "red")
+        yield styled(f"{count}, the latest in {phrases.failure(report.failures[-1])}", "red")
     if report.warnings:
         yield styled(f"{counted(len(report.warnings), 'warning')}: {report.warnings[0]}", "yellow")
 
@@ -115,7 +116,10 @@ def _ranks(report: Report, ranks: list[RankNow], height: int) -> list[Text]:
     places = {rank: group.where for group in groups for rank in group.ranks}
     remarks = _remarks(report, ranks, places)
     order = {rank: index for index, rank in enumerate(remarks)}
-    seconds, is_unseen = max(report.attempts[-1].seconds, 1.0), "data_wait" in words.unseen(report)
+    seconds, is_unseen = (
+        max(report.attempts[-1].seconds, 1.0),
+        "data_wait" in phrases.unseen(report),
+    )
 
     def badness(one: RankNow) -> tuple[int, int, int]:
         # In whole percent, or the rows would change places at every refresh.

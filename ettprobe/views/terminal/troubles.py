@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from ettprobe import words
 from ettprobe.ledger.money import Costs
 from ettprobe.ledger.report import Report
 from ettprobe.ledger.report.failures import Failure
 from ettprobe.ledger.report.ranks import Hang
-from ettprobe.views import words
+from ettprobe.views import phrases
 from ettprobe.views.terminal import layout
 from ettprobe.views.terminal.layout import MAX_ROWS, Row, dim, heading, indented, styled, table
-from ettprobe.views.words import counted, duration, first_line
+from ettprobe.words import counted, duration, first_line
 
 IN_FULL = 3  # failures, hangs
 LISTED = 4  # pieces of evidence, symptoms, groups of ranks
@@ -23,7 +24,7 @@ FRAMES = 4
 def alarm(report: Report) -> Iterator[RenderableType]:
     for hang in report.hangs:
         if hang.ongoing:
-            yield Text.assemble("\n", styled(words.hang(hang), layout.ALARM))
+            yield Text.assemble("\n", styled(phrases.hang(hang), layout.ALARM))
 
 
 def failures(report: Report, money: Costs | None) -> Iterator[RenderableType]:
@@ -40,7 +41,7 @@ def failures(report: Report, money: Costs | None) -> Iterator[RenderableType]:
     for index in shown:
         failure = every[index]
         price = f" ({words.money(money.failures[index])})" if money else ""
-        about = f" in {words.culprit(failure)}, cost {duration(failure.cost_seconds)}{price}"
+        about = f" in {phrases.culprit(failure)}, cost {duration(failure.cost_seconds)}{price}"
         line = Text.assemble(styled(failure.cause, "bold red"), styled(about))
         yield table([(f"attempt {failure.attempt:<{digits}}", line)])
         if index in in_full:
@@ -108,6 +109,9 @@ def _stacks(hang: Hang) -> Iterator[Row]:
 def stragglers(report: Report) -> Iterator[Row]:
     ranked = sorted(report.stragglers, key=lambda slow: -slow.seconds)
     for slow in ranked[:MAX_ROWS]:
-        yield f"rank {slow.rank}" + (f" on {slow.host}" if slow.host else ""), words.slowness(slow)
+        yield (
+            f"rank {slow.rank}" + (f" on {slow.host}" if slow.host else ""),
+            phrases.slowness(slow),
+        )
     if hidden := ranked[MAX_ROWS:]:
         yield "", dim(f"and {counted(len(hidden), 'more rank')} in --json")
