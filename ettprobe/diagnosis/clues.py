@@ -55,27 +55,36 @@ class Clues:
             if any(monitor.all(kind) for kind in (GpuFault, HostCount, SlurmState)):
                 self._by_host[monitor.process.host].append(monitor)
 
-    def of(self, attempt: Attempt) -> list[Clue]:
+    def of(self, attempt: Attempt, restart: Attempt | None) -> list[Clue]:
         """The weightiest first."""
+        aftermath = _aftermath(attempt, restart)
         lives: dict[str, list[Life]] = defaultdict(list)
         for life in attempt.processes if self._by_host else ():
             lives[life.host].append(life)
         found: list[Clue] = []
-        stops = list(_of_launchers(attempt))
+        stops = list(_of_launchers(attempt, aftermath))
         for host in sorted(lives.keys() & self._by_host.keys()):
             for monitor in self._by_host[host]:
-                seen = _Window(attempt, monitor, lives[host][0])
+                seen = _Window(attempt, monitor, lives[host][0], aftermath)
                 found += _of_host(seen, lives[host])
                 stops += (_of_slurm(attempt, state) for state in seen.events(SlurmState))
         found.sort(key=lambda clue: (clue.rank is None, clue.cause == "illegal_memory_access"))
         return found + stops
 
 
+def _aftermath(attempt: Attempt, restart: Attempt | None) -> float:
+    """What happens once a quick restart trains is its own."""
+    if restart is None or restart.fold is None or not restart.steps:
+        return AFTERMATH_SECONDS
+    gap = restart.fold.lead.wall(restart.fold.blocks[0].start) - attempt.end
+    return min(max(gap, SIGNAL_SECONDS), AFTERMATH_SECONDS)
+
+
 class _Window:
     """From a little before the last step until a little after the failure, on a watcher's clock."""
 
-    def __init__(self, attempt: Attempt, watcher: Journal, beside: Life) -> None:
-        self._watcher = watcher
+    def __init__(self, attempt: Attempt, watcher: Journal, beside: Life, aftermath: float) -> None:
+        self._watcher, self._aftermath = watcher, aftermath
         offset = attempt.on_lead_clock(beside, watcher.wall(0.0))
         self.start, self.end = attempt.start - offset, attempt.end - offset
         self.since = max((attempt.last_step or 0.0) - offset - LEAD_IN_SECONDS, self.start)
@@ -83,8 +92,10 @@ class _Window:
     def events(self, kind: type[E]) -> list[E]:
         events = self._watcher.all(kind)
         since = self.start if kind is SlurmState else self.since
+        # A counter is read late, and says itself since when it rose.
+        until = self.end + (AFTERMATH_SECONDS if kind is HostCount else self._aftermath)
         low = bisect_left(events, since, key=lambda event: event.t)
-        high = bisect_right(events, self.end + AFTERMATH_SECONDS, key=lambda event: event.t)
+        high = bisect_right(events, until, key=lambda event: event.t)
         return events[max(low, high - MOST_EVENTS) : high]
 
 
@@ -128,11 +139,11 @@ def _describe(count: HostCount, host: str, rank: int | None) -> str:
     return f"{count.counter} of {name} on {host} rose by {count.rise}"
 
 
-def _of_launchers(attempt: Attempt) -> Iterator[Clue]:
+def _of_launchers(attempt: Attempt, aftermath: float) -> Iterator[Clue]:
     for starter in attempt.starters:
         journal = starter.owner
         if journal.all(SlurmState):
-            states = _Window(attempt, journal, starter).events(SlurmState)
+            states = _Window(attempt, journal, starter, aftermath).events(SlurmState)
             yield from (_of_slurm(attempt, state) for state in states)
         for got in journal.all(Signal):
             if got.signal == signal.SIGHUP and got.pid is None:

@@ -22,11 +22,12 @@ MOST_EVIDENCE = 20
 
 def failures(timeline: Timeline, monitors: list[Journal], logs: tuple[Path, ...]) -> list[Failure]:
     attempts = [account.attempt for account in timeline.accounts]
-    failed = {index: one for index, one in enumerate(attempts) if one.outcome == "failed"}
+    restarts = [*attempts[1:], None]
     clues, logged = Clues(monitors), _of_logs(logs, attempts) if logs else {}
     return [
-        _failure(timeline, index, clues.of(attempt) + logged.get(index, []))
-        for index, attempt in failed.items()
+        _failure(timeline, index, clues.of(attempt, restarts[index]) + logged.get(index, []))
+        for index, attempt in enumerate(attempts)
+        if attempt.outcome == "failed"
     ]
 
 

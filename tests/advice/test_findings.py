@@ -305,6 +305,17 @@ def test_losses_without_a_rule_of_their_own_are_not_healthy(tmp_path):
     assert saves == approx({"long_eval": 100, "stalls": 60, "between_steps": 40})
 
 
+def test_stalls_name_a_hang_that_passed_and_not_the_one_that_ended_the_attempt(tmp_path):
+    def stand(place, seconds):
+        said = {"steps": rank.steps, "since": rank.t, "activity": "step"}
+        return rank.wait(4).event("standing", frames=[f"/job/{place} in f"], **said).wait(seconds)
+
+    rank = Rank(tmp_path).train(100)
+    stand("log.py:1", 56).event("going").train(100).save()
+    stand("stuck.py:2", 200).crash()
+    assert findings(tmp_path)["stalls"].why.endswith("rank 0 in log.py:1.")
+
+
 def test_a_large_loss_without_a_finding_is_not_healthy(tmp_path):
     Rank(tmp_path).train(100).save(seconds=100).end()
     report = synthetic.report(tmp_path)

@@ -84,6 +84,17 @@ def test_an_xid_says_what_a_vague_cuda_error_was(tmp_path, xid, cause):
     assert report(tmp_path).failures[0].evidence[1].source == "xid"
 
 
+@pytest.mark.parametrize(("at", "cause"), [(101, "gpu_lost"), (108, "unknown")])
+def test_an_xid_after_a_quick_restart_has_trained_is_not_the_failures(tmp_path, at, cause):
+    zero, one = job(tmp_path)
+    zero.crash(message=PEER)
+    one.wait(0.2).crash(message=LAUNCH_FAILURE)
+    for rank in job(tmp_path, 105.0):
+        rank.end()
+    seen(tmp_path, "b", at, "gpufault", uuid="gpu1", xid=79)
+    assert verdicts(tmp_path) == [(cause, 1, "b")]
+
+
 def test_a_faulty_gpu_is_blamed_for_the_timeout_that_another_rank_saw(tmp_path):
     zero, one = job(tmp_path)
     zero.wait(600).crash(message=TIMED_OUT)

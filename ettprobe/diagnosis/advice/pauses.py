@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ettprobe.diagnosis.advice.case import UNNOTICED, Advice, Case, Pots, part, total
+from ettprobe.diagnosis.hangs import ended_by
 from ettprobe.words import duration, percent
 
 LEAST_STALL = 3.0
@@ -69,8 +70,9 @@ def stalls(case: Case) -> Iterator[Advice]:
     pots = {pot: s for pot, s in case.pots("stall").items() if pot.phase != UNNOTICED}
     if total(pots) < LEAST_STALL:
         return
-    ended = [hang for hang in case.report.hangs if not hang.ongoing]
-    worst = max(ended, key=lambda hang: hang.seconds, default=None)
+    fatal = [ended_by(case.timeline, failure.attempt) for failure in case.report.failures]
+    passed = [hang for hang in case.report.hangs if not hang.ongoing and hang not in fatal]
+    worst = max(passed, key=lambda hang: hang.seconds, default=None)
     where = f" In the longest: {worst.summary}." if worst else ""
     yield Advice(
         "stalls",
