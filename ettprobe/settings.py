@@ -227,10 +227,13 @@ class Option(NamedTuple):
 PEAK_FLOPS = Option("peak_flops", "FLOP/S", _rate, "Peak of one rank's device, such as 989e12.")
 DIR = Option("dir", "DIR", _place, "The run's folder or URL. Default: ettprobe-runs/<job id>.")
 SPOOL = Option("spool", "DIR", _folder, "Record on this local disk, and upload from there.")
+LISTEN = Option(
+    "listen", "HOST:PORT", _address, "Where /metrics is, or off. Default: 127.0.0.1:9388."
+)
 OPTIONS = (
     DIR,
     SPOOL,
-    Option("listen", "HOST:PORT", _address, "Where /metrics is, or off. Default: 127.0.0.1:9388."),
+    LISTEN,
     PEAK_FLOPS,
     Option("flops", "on|off", _switch, "Whether FLOPs are counted. Default: on."),
     Option("tokens_per_step", "N", _amount, "Tokens in each step, over all ranks."),

@@ -61,3 +61,7 @@ def ranks(numbers: list[int], most: int = 6) -> str:
     pairs = zip(lows, highs, strict=True)
     spans = ", ".join(f"{low}" if low == high else f"{low}-{high}" for low, high in pairs)
     return f"rank{'s' * (len(known) > 1)} {spans}"
+
+
+def watt_hours(joules: float | None) -> str:
+    return "n/a" if joules is None else scaled(round(joules / 3600, 3), "Wh")

@@ -66,7 +66,7 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> None:
-    from ettprobe.journal.text import plain
+    from ettprobe.cli import files
 
-    click.echo(f"ettprobe: {plain(message)}", err=True)
+    files.say(message)
     sys.exit(code)

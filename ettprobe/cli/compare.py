@@ -12,7 +12,6 @@ import click
 from ettprobe import settings
 from ettprobe.cli import files, options, progress
 from ettprobe.journal.location import JournalError
-from ettprobe.journal.text import plain
 
 if TYPE_CHECKING:
     from ettprobe.diagnosis.compare import Comparison
@@ -38,7 +37,7 @@ def _gate_options(command: options.F) -> options.F:
 @click.command("compare")
 @click.argument("a", type=options.FILE)
 @click.argument("b", type=options.FILE)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.json_option
 @_gate_options
 @click.option("--run-a", type=int, metavar="N", help="An earlier run in A's folder, from 1.")
 @click.option("--run-b", type=int, metavar="N", help="An earlier run in B's folder.")
@@ -119,7 +118,7 @@ def _saved(path: Path) -> "Report":
 
 def _print(found: "Comparison", as_json: bool) -> None:
     if as_json:
-        click.echo(found.to_json().encode())
+        files.show_json(found)
         return
     from ettprobe.views.terminal import comparison, layout
 
@@ -132,5 +131,5 @@ def _exit(found: "Comparison") -> None:
             from ettprobe.views.terminal import comparison
 
             for gate in gates:
-                click.echo(f"ettprobe: {plain(comparison.gate(gate))}", err=True)
+                files.say(comparison.gate(gate))
             sys.exit(code)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-import msgspec
 
 from ettprobe import settings
-from ettprobe.cli import options
+from ettprobe.cli import files, options
 from ettprobe.doctor import machine
 from ettprobe.doctor.results import Check
 from ettprobe.journal.text import plain
@@ -18,7 +17,7 @@ _COLORS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 @click.command("doctor")
 @options.settings_options
-@click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
+@options.json_option
 def command(as_json: bool, **flags: Any) -> None:
     """Check this machine, and test each hook on the installed torch.
 
@@ -36,7 +35,7 @@ def command(as_json: bool, **flags: Any) -> None:
             _show(check)
     ok = all(check.status != "fail" for check in checks)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode({"ok": ok, "checks": checks})))
+        files.show_json({"ok": ok, "checks": checks})
     click.get_current_context().exit(0 if ok else 1)
 
 

@@ -1,4 +1,4 @@
-"""The files that a command writes: checked before the slow part, and replaced whole."""
+"""What a command writes. A file is checked before the slow part, and replaced whole."""
 
 import contextlib
 import errno
@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import msgspec
+
+from ettprobe.journal.text import plain
 
 
 class Output:
@@ -73,3 +76,12 @@ class Output:
 def show(text: str) -> None:
     """To standard output, whatever that can encode."""
     click.echo(text.encode(sys.stdout.encoding, "replace"))
+
+
+def show_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def say(message: str) -> None:
+    """One line on standard error, which a terminal shows as text."""
+    click.echo(f"ettprobe: {plain(message)}", err=True)

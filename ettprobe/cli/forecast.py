@@ -61,8 +61,8 @@ def _option(*names: str, metavar: str, help: str) -> Callable[[options.F], optio
 @_option("--failures-per-day", metavar="RATE", help="Of the whole job, at --from-gpus.")
 @_option("--mttf", "--mtbf", metavar="TIME", help="The whole job's, at --from-gpus.")
 @_option("--from-gpus", metavar="N", help="Default: the run's size, or else --gpus.")
-@click.option("--run", type=int, metavar="N", help="An earlier run in the folder, from 1.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.run_option
+@options.json_option
 def command(folder: str | None, run: int | None, as_json: bool, **given: Any) -> None:
     """Forecast failures, the best checkpoint interval and ETT at any size.
 
@@ -98,7 +98,10 @@ def command(folder: str | None, run: int | None, as_json: bool, **given: Any) ->
     gpus = given["gpus"] or given["from_gpus"] or job.gpus
     _set_rate(job, gpus, given)
     result = forecast(job, gpus)
-    files.show(view.as_json(result) if as_json else view.as_text(result))
+    if as_json:
+        files.show_json(result)
+    else:
+        files.show(view.as_text(result))
 
 
 def _set_rate(job: "Job", gpus: int | None, given: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.command("hosts")
 @click.argument("roots", metavar="[DIR]...", nargs=-1, type=options.PLACE)
 @options.period_options
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.json_option
 @click.option("--exclude", is_flag=True, help="Print only the list, for sbatch --exclude.")
 def command(roots: tuple[str, ...], period: "Period | None", as_json: bool, exclude: bool) -> None:
     """List hosts that fail or straggle more than chance allows.
@@ -35,7 +35,7 @@ def command(roots: tuple[str, ...], period: "Period | None", as_json: bool, excl
     hosts = compare(one for runs in reports.values() for one in runs if one.wall_seconds)
     hosts.unreadable = unreadable
     if as_json:
-        click.echo(view.as_json(hosts).encode())
+        files.show_json(hosts)
     elif exclude:
         click.echo(",".join(hosts.exclude))
     else:

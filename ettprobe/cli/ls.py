@@ -12,7 +12,7 @@ import click
 from ettprobe import settings
 from ettprobe.cli import files, options, progress
 from ettprobe.journal import location
-from ettprobe.journal.text import clean, plain
+from ettprobe.journal.text import clean
 
 if TYPE_CHECKING:
     from ettprobe.ledger.fleet import Unreadable
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--label", metavar="NAME=VALUE", multiple=True, help="Only runs with this label.")
 @click.option("--by", metavar="NAME", multiple=True, help="A row for each value of this label.")
 @options.period_options
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def command(
     roots: tuple[str, ...],
@@ -58,8 +58,10 @@ def command(
         for folder, runs in reports.items()
     }
     fleet = add_up(chosen, unreadable, list(dict.fromkeys(names)))
-    if as_json or as_csv:
-        click.echo((view.as_json if as_json else view.as_csv)(fleet).encode())
+    if as_json:
+        files.show_json(fleet)
+    elif as_csv:
+        click.echo(view.as_csv(fleet).encode())
     else:
         files.show(view.as_table(fleet, shutil.get_terminal_size().columns))
 
@@ -71,7 +73,7 @@ def read_runs(
     places = [place for root in roots or ["ettprobe-runs"] for place in _runs_below(root)]
     reports, unreadable = _read(places, period)
     for one in unreadable:
-        click.echo(f"ettprobe: left out {plain(one.dir)}: {plain(one.error)}", err=True)
+        files.say(f"left out {one.dir}: {one.error}")
     if not reports:
         sys.exit(1)
     return reports, unreadable
@@ -107,7 +109,7 @@ def _runs_below(root: str) -> list[Path | str]:
         raise click.ClickException(f"{where} is not a folder")
     found = location.find_runs(where)
     if not found:
-        click.echo(f"ettprobe: no run at or below {plain(str(where))}", err=True)
+        files.say(f"no run at or below {where}")
     return found
 
 
@@ -117,10 +119,9 @@ def _read(
     from concurrent.futures import ThreadPoolExecutor
 
     from ettprobe.analysis import Analysis
+    from ettprobe.journal.search import URLS_AT_ONCE, distinct
     from ettprobe.ledger.fleet import Unreadable
     from ettprobe.ledger.windows import Period
-    from ettprobe.monitor.pages import explain
-    from ettprobe.monitor.serve import URLS_AT_ONCE, distinct
 
     now, folders = time.time(), distinct(places)
     window = period and Period(*period.bounds(now))
@@ -129,7 +130,7 @@ def _read(
         try:
             reports = Analysis(place).reports(now, brief=True, period=window)
         except Exception as error:
-            return explain(place, error)
+            return location.why_unreadable(place, error)
         finally:
             line.advance()
         for report in reports:  # they can name files that are no valid Unicode

@@ -31,6 +31,9 @@ class _Completed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 PLACE = _Completed("dir")  # a folder, or a URL
 FILE = _Completed("file")
 _PATHS = {"dir": PLACE, "spool": PLACE, "compile_cache": PLACE, "textfile": FILE}
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_RUN_HELP = "An earlier run in the folder, from 1."
+run_option = click.option("--run", type=int, metavar="N", help=_RUN_HELP)
 _PERIOD_FLAGS = (
     ("--since", "WHEN", 'Count only from then: "2027-01-31 08:00", yesterday, "2h ago".'),
     ("--until", "WHEN", "Count only until then."),
@@ -62,8 +65,7 @@ def peak_option(command: F) -> F:
 
 def run_options(command: F) -> F:
     """Adds `peak_flops` and `run`, which say how to read a folder."""
-    help = "An earlier run in the folder, from 1."
-    return peak_option(click.option("--run", type=int, metavar="N", help=help)(command))
+    return peak_option(run_option(command))
 
 
 def period_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,7 +9,6 @@ import click
 
 from ettprobe import settings
 from ettprobe.cli import files, options, progress
-from ettprobe.journal.text import plain
 
 if TYPE_CHECKING:
     from ettprobe.ledger.report import Report
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command("report")
 @click.argument("folder", metavar="DIR", type=options.PLACE)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.json_option
 @click.option("--html", metavar="FILE", type=options.FILE, help="Write a page that works offline.")
 @click.option("--trace", metavar="FILE", type=options.FILE, help="Write a trace for Perfetto.")
 @click.option(
@@ -61,7 +60,7 @@ def command(
         return
     _print(report, as_json, price)
     for output in outputs.values():
-        click.echo(f"ettprobe: wrote {plain(output.name)}", err=True)
+        files.say(f"wrote {output.name}")
 
 
 def _price(text: str | None) -> float | None:
@@ -105,7 +104,7 @@ def _print(report: "Report", as_json: bool, price: float | None) -> None:
 
     if as_json:  # the same whichever files were asked for
         report = msgspec.structs.replace(report, detail=msgspec.UNSET, tracks=msgspec.UNSET)
-        click.echo(report.to_json().encode())
+        files.show_json(report)
         return
     from ettprobe.views import terminal
     from ettprobe.views.terminal import layout

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 from ettprobe import settings
-from ettprobe.cli import options
-from ettprobe.journal.text import plain
+from ettprobe.cli import files, options
 
 # Not the monitors' port, which a job that starts later on this host would find taken.
 LISTEN = "127.0.0.1:9389"
@@ -43,14 +42,14 @@ def command(folders: tuple[str, ...], listen: str, every: str) -> None:
     for root in roots:
         if isinstance(root, Path) and not root.is_dir():
             raise click.ClickException(f"{root} is not a folder")
-    collector, registry = FleetCollector(roots, _say), CollectorRegistry()
+    collector, registry = FleetCollector(roots, files.say), CollectorRegistry()
     registry.register(collector)
     try:
         web.serve(host, port, registry, Pages(collector.subjects))
     except OSError as error:
         why = error.strerror
         raise click.ClickException(f"cannot listen on {listen} ({why}); see --listen") from None
-    _say(f"serving http://{listen}/metrics, and pages at http://{listen}/")
+    files.say(f"serving http://{listen}/metrics, and pages at http://{listen}/")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # PID 1 has no default action
     while True:
         collector.refresh()
@@ -58,12 +57,7 @@ def command(folders: tuple[str, ...], listen: str, every: str) -> None:
 
 
 def _address(listen: str) -> tuple[str, int]:
-    option = next(option for option in settings.OPTIONS if option.name == "listen")
-    address = settings.Settings(Path(), option.read(listen, "--listen")).address
+    address = settings.Settings(Path(), settings.LISTEN.read(listen, "--listen")).address
     if address is None:
         raise click.UsageError("--listen must be HOST:PORT, since serving is all this does")
     return address
-
-
-def _say(message: str) -> None:
-    click.echo(f"ettprobe: {plain(message)}", err=True)

@@ -12,7 +12,6 @@ import click
 
 from ettprobe import settings
 from ettprobe.cli import files, options, progress
-from ettprobe.journal.text import plain
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -97,7 +96,7 @@ def _in_frames(follower: "Follower", console: "Console", seconds: float, keep: b
             if follower.latest[0].state != "running" and not keep:
                 return
         elif str(follower.trouble) != said:
-            click.echo(f"ettprobe: waiting, as {plain(str(follower.trouble))}", err=True)
+            files.say(f"waiting, as {follower.trouble}")
         said = str(follower.trouble)
         time.sleep(max(seconds, follower.least_pause))
         follower.refresh(time.time())

@@ -67,9 +67,6 @@ class Comparison(msgspec.Struct, kw_only=True):
     gates: list[Gate] = []
     warnings: list[str]
 
-    def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self), indent=2).decode()
-
 
 class _Scaled(NamedTuple):
     seconds: dict[str, float]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from ettprobe.diagnosis.failure_rates import chance_of_at_least
+from ettprobe.diagnosis.stragglers import GARBAGE
 from ettprobe.ledger.fleet import Unreadable
 from ettprobe.ledger.report import SCHEMA, Report
 from ettprobe.ledger.report.failures import Failure
@@ -108,7 +109,7 @@ def node_name(host: str) -> str | None:
 
 
 def _add_exposure(hosts: dict[str, Host], report: Report) -> None:
-    stragglers = {one.host for one in report.stragglers if "garbage" not in (one.reason or "")}
+    stragglers = {one.host for one in report.stragglers if one.reason != GARBAGE}
     trained: set[str] = set()
     for attempt in report.attempts:
         seconds = attempt.seconds

@@ -1,10 +1,10 @@
 """Checks of the devices: their peaks, and what NVML says of them."""
 
-import threading
 from collections import Counter
 from collections.abc import Sequence
 
 from ettprobe.doctor.results import Check
+from ettprobe.journal import patience
 from ettprobe.journal.events import Device
 from ettprobe.ledger.peaks import peak_of, rate_text
 from ettprobe.monitor import nvml
@@ -51,10 +51,7 @@ def check_peaks(devices: Sequence[Device], declared: float | None) -> list[Check
 def check_nvml(devices: Sequence[Device]) -> list[Check]:
     checks: list[Check] = []
     uuids = [device.uuid for device in devices if device.uuid]
-    thread = threading.Thread(target=_ask_nvml, args=(uuids, checks), daemon=True)
-    thread.start()
-    thread.join(NVML_SECONDS)
-    if thread.is_alive():
+    if not patience.answers(lambda: _ask_nvml(uuids, checks), NVML_SECONDS):
         remedy = "If nvidia-smi hangs too, the driver is stuck: restart the node."
         return [*checks, Check("NVML", "fail", f"no answer in {NVML_SECONDS:g} s", remedy)]
     return checks

@@ -42,9 +42,8 @@ def check_port(chosen: settings.Settings) -> Check:
     if chosen.address is None:
         return Check("port", "ok", "off, so there is no /metrics")
     try:
-        family, kind, _, _, address = socket.getaddrinfo(*chosen.address, type=socket.SOCK_STREAM)[
-            0
-        ]
+        found = socket.getaddrinfo(*chosen.address, type=socket.SOCK_STREAM)
+        family, kind, _, _, address = found[0]
         with socket.socket(family, kind) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(address)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ettprobe.journal import urls
 from ettprobe.journal.events import FORMAT, Process
+from ettprobe.journal.text import clean
 
 EVENTS, ROWS = ".jsonl", ".rows"
 STREAM = ".segments"  # a folder of one host's uploads
@@ -21,6 +22,14 @@ MEMORY = Path("/dev/shm")  # for what must work while a disk hangs or is full
 
 class JournalError(ValueError):
     """A run cannot be read. The message is one line for the user."""
+
+
+def why_unreadable(place: Path | str, error: Exception) -> str:
+    """Damage can raise anything, and must stop no other run."""
+    if isinstance(error, JournalError):
+        return clean(str(error), 1000)
+    why = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+    return clean(f"cannot read {place}: {why}", 1000)
 
 
 def journal_folder(run: Path) -> Path:

@@ -1,6 +1,8 @@
 """Finds runs below a folder or URL, and says why a place is none."""
 
 import contextlib
+import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,14 +11,14 @@ from ettprobe.journal.disk import DISK
 from ettprobe.journal.store import Store, StoreError, open_store
 from ettprobe.journal.urls import Url
 
-THREADS = 16
+URLS_AT_ONCE = 16
 
 
 def find_runs(root: Path | Url, depth: int) -> list[Path | str]:
     """Raises `JournalError` only if the root itself cannot be read."""
     store, level = open_store(root), [""]
     found: list[str] = []
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ThreadPoolExecutor(URLS_AT_ONCE) as pool:
         for _ in range(depth + 1):
             looks = list(pool.map(lambda folder: _look(store, folder), level))
             found += [folder for folder, look in zip(level, looks, strict=True) if look is None]
@@ -73,3 +75,13 @@ def why_empty(where: Path | Url) -> str:
     if inside:
         return f"{where} is not a run's folder; try {inside[-1]}"
     return f"{where} is not a run's folder: it holds no ettprobe journal"
+
+
+def distinct(places: Iterable[Path | str]) -> dict[str, Path | str]:
+    """By their text. Roots may overlap, and a link such as `runs/latest` is no second run."""
+    real: dict[str, Path | str] = {}
+    for place in places:
+        key = os.path.realpath(place) if isinstance(place, Path) else place
+        if key not in real or os.path.islink(real[key]) or key == str(place):
+            real[key] = place
+    return {os.fsencode(one).decode(errors="backslashreplace"): one for one in real.values()}

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ettprobe.analysis import Analysis
-from ettprobe.journal.location import JournalError
-from ettprobe.journal.text import clean
+from ettprobe.journal.location import why_unreadable
 from ettprobe.ledger.report import Report
 
 PAGE_SHARE = 0.1  # of a core, for one page
@@ -47,14 +46,6 @@ class _Slot:
     thread: threading.Thread | None = None
     # Not the one that answers scrapes, whose lock a long reading would hold.
     analysis: Analysis | None = None
-
-
-def explain(place: Path | str, error: Exception) -> str:
-    """Damage can raise anything, and must stop no other run."""
-    if isinstance(error, JournalError):
-        return clean(str(error), 1000)
-    why = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-    return clean(f"cannot read {place}: {why}", 1000)
 
 
 class Pages:
@@ -109,7 +100,7 @@ class Pages:
             slot.page = make(slot)
             slot.ended_as = ended_as
         except Exception as error:
-            slot.page = _notice("Nothing to show yet", explain("the run", error))
+            slot.page = _notice("Nothing to show yet", why_unreadable("the run", error))
         finally:
             with self._lock:
                 now, used = time.monotonic(), time.thread_time()

@@ -1,6 +1,5 @@
 """Follows many runs for `ettprobe serve`. A scrape reads no storage, so no run can hold it up."""
 
-import os
 import threading
 import time
 from collections import deque
@@ -13,30 +12,20 @@ from prometheus_client.registry import Collector
 
 from ettprobe.analysis import Analysis
 from ettprobe.journal import location
+from ettprobe.journal.search import URLS_AT_ONCE, distinct
 from ettprobe.journal.text import plain
 from ettprobe.journal.urls import Url
 from ettprobe.ledger import fleet
 from ettprobe.ledger.report import Report
-from ettprobe.monitor.pages import Subject, explain
+from ettprobe.monitor.pages import Subject
 from ettprobe.monitor.rising import Rising
 from ettprobe.views import prometheus
 
 PATIENCE_SECONDS = 1.0  # then a slow read is left to finish by itself
-URLS_AT_ONCE = 16
 SEARCH_SECONDS_PER_URL = 0.3  # an object store bills each listing
 
 Place = Path | str
 Say = Callable[[str], None]
-
-
-def distinct(places: Iterable[Place]) -> dict[str, Place]:
-    """By their text. Roots may overlap, and a link such as `runs/latest` is no second run."""
-    real: dict[str, Place] = {}
-    for place in places:
-        key = os.path.realpath(place) if isinstance(place, Path) else place
-        if key not in real or os.path.islink(real[key]) or key == str(place):
-            real[key] = place
-    return {os.fsencode(one).decode(errors="backslashreplace"): one for one in real.values()}
 
 
 class _Task:
@@ -60,7 +49,7 @@ class _Task:
             self._read()
             self.error = None
         except Exception as error:
-            self.error = explain(self.place, error)
+            self.error = location.why_unreadable(self.place, error)
             if self.error != before:
                 self._say(plain(self.error))
 

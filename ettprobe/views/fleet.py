@@ -1,4 +1,4 @@
-"""A Fleet as a table, JSON or CSV."""
+"""A Fleet as a table or CSV."""
 
 import csv
 import io
@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Iterator
 from datetime import datetime, timezone
 
-import msgspec
 from rich.cells import cell_len, chop_cells
 
 from ettprobe.journal.text import plain
@@ -20,10 +19,6 @@ _UNITS = {"gpu": "GPU", "rank": "rank"}
 _TEXT_COLUMNS = ("STATE", "MOSTLY", "VERDICT")
 _RUN_FIELDS = ("run", "dir", "state", "started_at", "wall_seconds", "world_size", "mfu")
 _SUM_FIELDS = ("ett", "hours", "lost_hours", "largest_loss", "failures")
-
-
-def as_json(fleet: Fleet) -> str:
-    return msgspec.json.format(msgspec.json.encode(fleet), indent=2).decode()
 
 
 def as_csv(fleet: Fleet) -> str:

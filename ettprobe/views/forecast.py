@@ -1,16 +1,10 @@
-"""A Forecast as text or JSON."""
+"""A Forecast as text."""
 
 import textwrap
 from collections.abc import Callable, Iterator
 
-import msgspec
-
 from ettprobe.diagnosis.forecast import Forecast
 from ettprobe.words import counted, duration, percent
-
-
-def as_json(forecast: Forecast) -> str:
-    return msgspec.json.format(msgspec.json.encode(forecast), indent=2).decode()
 
 
 def as_text(forecast: Forecast) -> str:

@@ -1,8 +1,6 @@
-"""Hosts as a table or JSON."""
+"""Hosts as a table."""
 
 from collections.abc import Iterator
-
-import msgspec
 
 from ettprobe.diagnosis.hosts import Host, Hosts, node_name
 from ettprobe.journal.text import plain
@@ -11,10 +9,6 @@ from ettprobe.words import counted
 
 CLEARED_SHOWN = 5
 _HEADS = ["HOST", "VERDICT", "HOURS", "FAILS", "EXPECTED", "SLOW", "EXPECTED", "P"]
-
-
-def as_json(hosts: Hosts) -> str:
-    return msgspec.json.format(msgspec.json.encode(hosts), indent=2).decode()
 
 
 def as_table(hosts: Hosts, width: int) -> str:

@@ -33,13 +33,19 @@ def unseen(report: Report) -> list[str]:
     return [name for part in parts for name in CATEGORIES_OF[part] if not report.seconds[name]]
 
 
-def gpu_troubles(gpu: GpuReport) -> list[str]:
+def _gpu_troubles(gpu: GpuReport) -> list[str]:
     found = [f"XID {xid}" for xid in gpu.xids] + ["lost"] * gpu.lost
     found += [f"{count} new {name}" for name, count in gpu.new_errors.items() if count]
     return found + [f"throttled by {reason}" for reason in gpu.throttle_reasons or ()]
 
 
-def culprit(event: Failure) -> str:
+def gpus_with_troubles(report: Report) -> list[tuple[GpuReport, list[str]]]:
+    """Those that have any come first."""
+    found = ((gpu, _gpu_troubles(gpu)) for gpu in report.gpus)
+    return sorted(found, key=lambda pair: (not pair[1], pair[0].ranks))
+
+
+def culprit(event: Failure | Straggler) -> str:
     who = "the job" if event.rank is None else f"rank {event.rank}"
     return f"{who} on {event.host}" if event.host else who
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ettprobe.diagnosis.advice.case import Advice, Case, part, total
-from ettprobe.diagnosis.stragglers import exposed_communication
+from ettprobe.diagnosis.stragglers import GARBAGE, exposed_communication
 from ettprobe.journal.events import Memory
 from ettprobe.journal.rows import COUNTED_FLOPS
 from ettprobe.ledger import compute, gpus
@@ -53,7 +53,7 @@ def _share_in_window(case: Case) -> float:
 def _unstraggle(one: Straggler) -> str:
     if one.kind == "data":
         return "Even out the ranks' shards, and check that rank's disk, network and free cores."
-    if "garbage" in (one.reason or ""):
+    if one.reason == GARBAGE:
         return "Call `gc.disable()`, and `gc.collect()` on all ranks at the same steps."
     return (
         "Give the ranks equal work. If they have it, replace that GPU or host:"

@@ -11,7 +11,7 @@ import jinja2
 import msgspec
 
 from ettprobe.ledger import money
-from ettprobe.ledger.report import GpuReport, Report
+from ettprobe.ledger.report import Report
 from ettprobe.version import __version__
 from ettprobe.views import phrases
 from ettprobe.views.html import charts, figures, text
@@ -44,7 +44,7 @@ def markup(
         has_index=has_index,
         layers=figures.layers(report),
         tiles=list(figures.tiles(report, costs)),
-        gpus=sorted(((gpu, phrases.gpu_troubles(gpu)) for gpu in report.gpus), key=_troubled_first),
+        gpus=phrases.gpus_with_troubles(report),
         spent=figures.largest_first(report.seconds),
         unseen=phrases.unseen(report),
         charts=drawn,
@@ -77,10 +77,6 @@ def policy(*, live: bool) -> str:
         f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:;"
         " base-uri 'none'; form-action 'none'" + ("; connect-src 'self'" if live else "")
     )
-
-
-def _troubled_first(row: tuple[GpuReport, list[str]]) -> tuple[bool, list[int]]:
-    return not row[1], row[0].ranks
 
 
 def _sources() -> list[str]:

@@ -7,8 +7,8 @@ from ettprobe import words
 from ettprobe.ledger.money import Costs
 from ettprobe.ledger.report import Report
 from ettprobe.views import phrases
-from ettprobe.views.html.text import number, watt_hours
-from ettprobe.words import duration, percent, scaled
+from ettprobe.views.html.text import number
+from ettprobe.words import duration, percent, scaled, watt_hours
 
 MEANINGS = {
     "productive": "Steps whose result was kept",

@@ -46,10 +46,6 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if value == round(value, 0) or abs(value) >= 1000 else f"{value:.3g}"
 
 
-def watt_hours(joules: float | None) -> str:
-    return "n/a" if joules is None else words.scaled(round(joules / 3600, 3), "Wh")
-
-
 def share(part: float, whole: float) -> float:
     return part / whole if whole > 0 else 0.0
 
@@ -70,6 +66,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "percent": words.percent,
     "ranks": words.ranks,
     "scaled": words.scaled,
-    "watt_hours": watt_hours,
+    "watt_hours": words.watt_hours,
     "width": lambda ratio: f"{min(max(ratio or 0, 0), 1):.3%}",
 }

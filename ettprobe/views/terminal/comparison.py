@@ -9,7 +9,7 @@ from ettprobe.diagnosis.compare import Change, Comparison, Side
 from ettprobe.diagnosis.gates import START, Gate
 from ettprobe.views.palette import CATEGORY_COLOURS
 from ettprobe.views.terminal import layout
-from ettprobe.views.terminal.layout import MAX_ROWS, Row, dim, heading, indented, section, styled
+from ettprobe.views.terminal.layout import MAX_ROWS, Row, heading, indented, section, styled
 from ettprobe.words import clipped, counted, duration, percent
 
 BAR_CELLS, NAME_CELLS = 20, 48
@@ -87,7 +87,7 @@ def _phases(found: Comparison) -> Iterator[Row]:
     for name, one in ranked[:MAX_ROWS]:
         yield clipped(name, NAME_CELLS), *_times(one)
     if hidden := ranked[MAX_ROWS:]:
-        yield (dim(f"and {len(hidden):,} more in --json"),)
+        yield (layout.rest(len(hidden)),)
 
 
 def _times(one: Change) -> tuple[str, str, Text]:

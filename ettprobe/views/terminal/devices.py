@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ettprobe import words
 from ettprobe.ledger.report import Report
 from ettprobe.views import phrases
-from ettprobe.views.terminal.layout import MAX_ROWS, Row, dim
+from ettprobe.views.terminal.layout import MAX_ROWS, Row, rest
 from ettprobe.words import counted, duration, percent, scaled
 
 SOUND_GPUS = 4  # shown of a large job's, for comparison
@@ -41,18 +41,18 @@ def flops(report: Report) -> Iterator[Row]:
 
 
 def gpus(report: Report) -> Iterator[Row]:
-    troubled_first = sorted(report.gpus, key=lambda gpu: (not phrases.gpu_troubles(gpu), gpu.ranks))
-    troubled = sum(bool(phrases.gpu_troubles(gpu)) for gpu in report.gpus)
+    troubled_first = phrases.gpus_with_troubles(report)
+    troubled = sum(bool(troubles) for _, troubles in troubled_first)
     shown = MAX_ROWS if len(report.gpus) <= MAX_ROWS else min(troubled + SOUND_GPUS, MAX_ROWS)
-    for gpu in troubled_first[:shown]:
+    for gpu, troubles in troubled_first[:shown]:
         facts = [
             gpu.name,
             gpu.peak_allocated_bytes and f"{gpu.peak_allocated_bytes / 2**30:.1f} GiB allocated",
             gpu.mean_utilization is not None and f"{gpu.mean_utilization:.0%} busy",
             gpu.mean_power_watts and f"{gpu.mean_power_watts:.0f} W",
             gpu.max_temperature_celsius and f"up to {gpu.max_temperature_celsius:.0f} °C",
-            *phrases.gpu_troubles(gpu),
+            *troubles,
         ]
         yield words.ranks(gpu.ranks), ", ".join(str(fact) for fact in facts if fact)
     if hidden := troubled_first[shown:]:
-        yield "", dim(f"and {len(hidden):,} more in --json")
+        yield "", rest(len(hidden))

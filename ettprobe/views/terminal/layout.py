@@ -53,9 +53,13 @@ def heading(title: str, remark: str = "") -> Text:
     return Text.assemble("\n", (title, "bold"), "  " if remark else "", styled(remark))
 
 
+def rest(hidden: int) -> Text:
+    return dim(f"and {hidden:,} more in --json")
+
+
 def more(hidden: int) -> Iterator[RenderableType]:
     if hidden > 0:
-        yield indented(dim(f"and {hidden:,} more in --json"))
+        yield indented(rest(hidden))
 
 
 def indented(part: RenderableType, cells: int = 2) -> RenderableType:

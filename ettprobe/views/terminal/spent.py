@@ -13,7 +13,7 @@ from ettprobe.views import phrases
 from ettprobe.views.palette import CATEGORY_COLOURS
 from ettprobe.views.terminal import layout
 from ettprobe.views.terminal.layout import MAX_ROWS, Row, dim, styled
-from ettprobe.words import counted, duration, percent, scaled
+from ettprobe.words import counted, duration, percent
 
 BAR_CELLS, NAME_CELLS = 40, 64
 _SOURCES = {
@@ -83,7 +83,7 @@ def categories(report: Report, money: Costs | None, console: Console) -> Iterato
     for name, seconds in report.seconds.items():
         row = [name, duration(seconds), percent(shares[name])]
         row += [f"{hours[name]:,.{0 if max(hours.values()) > 999 else 3}f} GPU-h"] if hours else []
-        row += [_watt_hours(energy[name])] if energy else []
+        row += [words.watt_hours(energy[name])] if energy else []
         row += [words.money(money.by_category[name], money.total)] if money else []
         row = [name, "unseen"] if name in unseen else row
         rows[name] = list(row if seconds else map(dim, row))
@@ -93,17 +93,13 @@ def categories(report: Report, money: Costs | None, console: Console) -> Iterato
         yield [*figures, bar] if bar else figures
 
 
-def _watt_hours(joules: float | None) -> str:
-    return "n/a" if joules is None else scaled(round(joules / 3600, 3), "Wh")
-
-
 def phases(report: Report) -> Iterator[Row]:
     stages = [name for name in INIT_STAGES if name in report.phases]
     named = sorted(report.phases.keys() - stages, key=lambda name: (-report.phases[name], name))
     for name in stages + named[:MAX_ROWS]:
         yield words.clipped(name, NAME_CELLS), duration(report.phases[name])
     if named[MAX_ROWS:]:
-        yield (dim(f"and {len(named) - MAX_ROWS} more in --json"),)
+        yield (layout.rest(len(named) - MAX_ROWS),)
 
 
 def setup_calls(report: Report) -> Iterator[Row]:
@@ -138,4 +134,4 @@ def warnings(report: Report) -> Iterator[Row]:
     for warning in report.warnings[: 2 * MAX_ROWS]:
         yield "-", styled(warning, "yellow")
     if hidden := report.warnings[2 * MAX_ROWS :]:
-        yield "", dim(f"and {len(hidden):,} more in --json")
+        yield "", layout.rest(len(hidden))

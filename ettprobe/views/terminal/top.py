@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ettprobe import words
-from ettprobe.ledger.blocks import is_overdue
+from ettprobe.journal.stall_events import overdue_after
 from ettprobe.ledger.now import GpuNow, Now, RankNow
 from ettprobe.ledger.report import Report
 from ettprobe.views import phrases
@@ -77,7 +77,7 @@ def _doing(report: Report, now: Now) -> str:
     if lead.doing == "training" and any(hang.ongoing for hang in report.hangs):
         return "stall"
     silence = report.started_at + report.wall_seconds - (report.last_step_at or 0.0)
-    if lead.doing == "training" and is_overdue(silence, report.step_seconds.usual or silence):
+    if lead.doing == "training" and silence >= overdue_after(report.step_seconds.usual or silence):
         return f"no step for {duration(silence)}"
     return "shutdown" if lead.doing == "ended" else _phase(lead)
 
@@ -116,10 +116,8 @@ def _ranks(report: Report, ranks: list[RankNow], height: int) -> list[Text]:
     places = {rank: group.where for group in groups for rank in group.ranks}
     remarks = _remarks(report, ranks, places)
     order = {rank: index for index, rank in enumerate(remarks)}
-    seconds, is_unseen = (
-        max(report.attempts[-1].seconds, 1.0),
-        "data_wait" in phrases.unseen(report),
-    )
+    seconds = max(report.attempts[-1].seconds, 1.0)
+    is_unseen = "data_wait" in phrases.unseen(report)
 
     def badness(one: RankNow) -> tuple[int, int, int]:
         # In whole percent, or the rows would change places at every refresh.

@@ -109,9 +109,6 @@ def _stacks(hang: Hang) -> Iterator[Row]:
 def stragglers(report: Report) -> Iterator[Row]:
     ranked = sorted(report.stragglers, key=lambda slow: -slow.seconds)
     for slow in ranked[:MAX_ROWS]:
-        yield (
-            f"rank {slow.rank}" + (f" on {slow.host}" if slow.host else ""),
-            phrases.slowness(slow),
-        )
+        yield phrases.culprit(slow), phrases.slowness(slow)
     if hidden := ranked[MAX_ROWS:]:
         yield "", dim(f"and {counted(len(hidden), 'more rank')} in --json")
