@@ -1,4 +1,8 @@
-"""How long a job waits for a folder that hangs: a little at its start, and once at its end."""
+"""How long a job waits for storage that fails: a little at its start, and once at its end.
+
+A rank, its agent and the launcher end one after another. The first that meets trouble leaves a mark
+for the others, so that their waits do not add up.
+"""
 
 import contextlib
 import signal
@@ -8,12 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ettprobe.journal import location
+from ettprobe.journal.disk import DISK
 from ettprobe.journal.events import Process
 from ettprobe.journal.text import plain
 
 START_SECONDS = 1.0
 AGAIN_SECONDS = 0.1  # at the end, for a folder that another process of the job gave up on
-MARK_SECONDS = 10.0  # for how long that holds
+MARK_SECONDS = 10.0  # for how long that holds, and beyond it while the same hang lasts
+HUNG, UNWRITTEN, UNSENT = "hung", "unwritten", "unsent"
 
 
 def answers(call: Callable[[], object], seconds: float = START_SECONDS) -> bool:
@@ -40,33 +46,38 @@ def answers(call: Callable[[], object], seconds: float = START_SECONDS) -> bool:
 
 
 def wait_at_exit(writer: threading.Thread, process: Process, seconds: float) -> bool:
-    """Whether the writer's thread ended in time.
-
-    A rank, its agent and the launcher end one after another. The first that gives up leaves a mark
-    for the others, so that their waits do not add up.
-    """
+    """Whether the writer's thread ended in time."""
     writer.join(AGAIN_SECONDS)
-    if writer.is_alive() and not _was_given_up(process):
+    if writer.is_alive() and trouble(process) != HUNG:
         writer.join(seconds - AGAIN_SECONDS)
     written = not writer.is_alive()
-    with contextlib.suppress(OSError):
-        if process.role == "launcher":
+    if process.role == "launcher":
+        with contextlib.suppress(OSError):
             _mark(process).unlink()
-        elif process.launch and process.role != "monitor" and not written:
-            _mark(process).touch()
+    elif not written:
+        note_trouble(process, HUNG)
     return written
+
+
+def note_trouble(process: Process, what: str) -> None:
+    if process.launch and process.role in ("rank", "agent"):
+        with contextlib.suppress(OSError):
+            _mark(process).write_text(what)
+
+
+def trouble(process: Process) -> str | None:
+    """What a process of the same launch met as it ended, a moment ago."""
+    with contextlib.suppress(OSError):
+        mark = _mark(process)
+        if time.time() - mark.stat().st_mtime < MARK_SECONDS + DISK.longest_wait():
+            return mark.read_text() or HUNG  # empty while another rank writes it
+    return None
 
 
 def silence(run: Path) -> str:
     return f"{plain(str(run))} does not answer, so the last records may be missing"
 
 
-def _was_given_up(process: Process) -> bool:
-    with contextlib.suppress(OSError):
-        return time.time() - _mark(process).stat().st_mtime < MARK_SECONDS
-    return False
-
-
 def _mark(process: Process) -> Path:
-    name = location.host_key(str(process.launch)) + ".hung"
+    name = location.host_key(str(process.launch)) + ".trouble"
     return location.make_private_folder(location.MEMORY) / name

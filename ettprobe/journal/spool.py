@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ettprobe.journal import location
+from ettprobe.journal.disk import DISK
 
 STREAM_FILE = "stream"  # names the stream whose every record is also in this spool
 REQUEST = ".request"
@@ -27,15 +28,24 @@ def lock_file(spool: Path) -> Path:
     return spool.parent.with_suffix(".upload")
 
 
-def is_orphaned(spool: Path) -> bool:
-    """Whether its uploader was killed. One that ends in any other way deletes the lock's file."""
+def is_orphaned(spool: Path, starting: bool = False) -> bool:
+    """Whether no uploader is at work. While one may be `starting`, only a killed one counts.
+
+    Any other deletes the lock's file as it ends.
+    """
     try:
         with open(lock_file(spool), "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             fcntl.flock(file, fcntl.LOCK_UN)  # a fork may have copied it meanwhile
+    except FileNotFoundError:
+        return not starting
     except OSError:
         return False
     return True
+
+
+def has_records(spool: Path) -> bool:
+    return any(map(DISK.size, location.event_files(spool)))
 
 
 def stream_of(spool: Path) -> str | None:

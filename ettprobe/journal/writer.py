@@ -19,7 +19,7 @@ from ettprobe.journal.text import plain
 
 TICK_SECONDS = 0.2
 SYNC_SECONDS = 5.0  # other NFS clients see nothing until an fsync
-CLOSE_SECONDS = 1.5
+CLOSE_SECONDS = 1.2
 MAX_ROW_BYTES = 16 << 20
 MAX_EVENTS = 20_000
 MAX_NAMES = 4096
@@ -111,6 +111,10 @@ class Writer:
         """Asks the disk, so it is not for the training thread."""
         return any(file.is_deleted() for file in self._files)
 
+    def is_behind(self) -> bool:
+        """After `close`: whether the disk refused the last records."""
+        return any(file.unwritten for file in self._files)
+
     def start(self) -> None:
         stem = location.journal_folder(self.run) / location.new_stem(self.process)
         self._files = [_File(stem.with_suffix(s)) for s in (location.EVENTS, location.ROWS)]
@@ -171,6 +175,8 @@ class Writer:
         if self._thread is None:
             return True
         written = patience.wait_at_exit(self._thread, self.process, CLOSE_SECONDS)
+        if written and self.is_behind():
+            patience.note_trouble(self.process, patience.UNWRITTEN)
         if written and self.on_closed:
             self.on_closed()
         return written

@@ -14,10 +14,10 @@ from ettprobe.journal import identity, patience, slurm, spool
 from ettprobe.journal.disk import DISK
 from ettprobe.journal.events import End, Exited, Signal, Spawned
 from ettprobe.journal.urls import DRIVERS, Url
-from ettprobe.journal.writer import Writer, describe_error
+from ettprobe.journal.writer import CLOSE_SECONDS, Writer, describe_error
 from ettprobe.launch.child import Child, exit_as
 from ettprobe.monitor import faults
-from ettprobe.monitor.lock import Busy, host_lock
+from ettprobe.monitor.lock import Busy, host_lock, spool_lock
 from ettprobe.monitor.slurm import Inquiry
 from ettprobe.record import sidecar
 from ettprobe.record.guard import say
@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 BEAT_SECONDS = 2.0
 HEAD_START_SECONDS = 0.1
 LOCK_RETRY_SECONDS = 1.0
-MONITOR_SECONDS = 7.0  # for its last export
+TROUBLE_SECONDS = 0.5  # to wait at the end, if the disk is full or a rank has waited in vain
+LEAST_SECONDS = 1.0  # for a store that may be well, however long the job has waited
+MONITOR_SHARE = 0.8  # of the wait, for its last export
 SUMMARY_SECONDS = 10.0
-UPLOAD_SECONDS = 6.5
-STORE_SECONDS = 8.5  # for the upload and the summary's reading together
+HAND_ON_SECONDS = 0.3
 ADVICE_RANK_SECONDS = 3e7  # beyond it, the GPUs' history would hold up the summary
 OTHERS_SECONDS = 2.0  # for the last records of other tasks and hosts
-HANG_SECONDS = 1.5  # for one call to the run's folder
 POLL_SECONDS = 0.1
 _NOISE = (signal.SIGWINCH, signal.SIGURG)
 
@@ -70,24 +70,46 @@ def run(command: Sequence[str], flags: Mapping[str, Any]) -> NoReturn:
     inquiry.wait()
     ending = _in_background("the summary", lambda: _end(chosen, journal, monitor, upload))
     _wait_unless_it_hangs(ending, chosen)
+    _in_background("the upload", upload.hand_on).join(HAND_ON_SECONDS)  # if the spool hung
     exit_as(code)
 
 
 def _end(chosen: Settings, journal: Writer, monitor: threading.Thread, upload: "_Upload") -> None:
+    began, trouble = time.monotonic(), patience.trouble(journal.process)
     if not journal.close():
         say(patience.silence(chosen.dir))
         return
-    monitor.join(MONITOR_SECONDS)
-    deadline = time.monotonic() + STORE_SECONDS
-    upload.finish(UPLOAD_SECONDS)
+    troubled = bool(trouble) or journal.is_behind()
+    # One deadline for the monitor, the upload and the summary's reading, or they would add up.
+    deadline = began + (TROUBLE_SECONDS if troubled else _seconds_left(chosen))
+    monitor.join(MONITOR_SHARE * _until(deadline))
+    if upload.finish(deadline) and not troubled:
+        deadline = max(deadline, time.monotonic() + LEAST_SECONDS)
     _in_background("the summary", lambda: _summarize(chosen, deadline)).join(SUMMARY_SECONDS)
     upload.close()  # only now, as the summary reads the spool
+
+
+def _seconds_left(chosen: Settings) -> float:
+    """Under `ettprobe run -- srun`, other nodes wait for the store from when our ranks end."""
+    nodes = os.environ.get("SLURM_JOB_NODELIST")
+    alone = slurm.step() is not None or nodes in (None, identity.host().partition(".")[0])
+    if alone or chosen.destination is None:
+        return sidecar.UPLOAD_SECONDS
+    from ettprobe.journal.reader import RunJournals
+
+    ranks = RunJournals(chosen.dir, ranks_on=identity.host()).refresh()
+    waited = time.time() - max((rank.wall(rank.last_record) for rank in ranks), default=0.0)
+    return max(sidecar.UPLOAD_SECONDS - max(waited, 0.0), LEAST_SECONDS)
+
+
+def _until(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0.0)
 
 
 def _wait_unless_it_hangs(ending: threading.Thread, chosen: Settings) -> None:
     ending.join(POLL_SECONDS)
     while ending.is_alive():
-        if DISK.longest_wait() > HANG_SECONDS:
+        if DISK.longest_wait() > CLOSE_SECONDS:
             say(patience.silence(chosen.dir))
             return
         ending.join(POLL_SECONDS)
@@ -145,27 +167,41 @@ class _Upload:
         self._chosen = chosen
         self._uploader: Uploader | None = None
         self._stored = chosen.destination is None
+        self._needs_another = not self._stored
         self._starting = _in_background("the upload", self._start)
 
     def _start(self) -> None:
-        if self._chosen.destination is not None:
-            from ettprobe.monitor.upload import Uploader
+        if self._chosen.destination is None:
+            return
+        held: contextlib.ExitStack | None
+        try:  # ahead of the slow imports: ranks that find it free take us for dead
+            held = contextlib.ExitStack()
+            held.enter_context(spool_lock(self._chosen.dir))
+        except (Busy, OSError):
+            held = None
+        from ettprobe.monitor.upload import Uploader
 
-            self._uploader = Uploader(self._chosen.dir, self._chosen.destination, say)
+        self._uploader = Uploader(self._chosen.dir, self._chosen.destination, say, held)
 
-    def finish(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        self._starting.join(seconds)
+    def finish(self, deadline: float) -> bool:
+        self._starting.join(_until(deadline))
         if self._uploader is not None:
-            self._stored = self._uploader.finish(deadline - time.monotonic())
+            self._stored = self._uploader.finish(_until(deadline))
+        return self._stored
 
     def close(self) -> None:
         if not self._stored:
             say(spool.left_behind(self._chosen.where, self._chosen.dir))
-            if not (self._uploader and self._uploader.refused):
-                sidecar.start_uploader(self._chosen)
+            self._needs_another = not (self._uploader and self._uploader.refused)
         elif self._uploader is not None:
-            self._uploader.close()
+            self._needs_another = self._uploader.close()
+        self.hand_on()
+
+    def hand_on(self) -> None:
+        """Leaves a process behind for what the store lacks, or what others may yet write."""
+        if self._needs_another:
+            self._needs_another = False
+            sidecar.start_uploader(self._chosen)
 
 
 def _summarize(chosen: Settings, deadline: float) -> None:

@@ -23,6 +23,7 @@ FIRST_RANK_SECONDS = 3.0
 RESTART_SECONDS = 60.0
 LAST_SCRAPE_SECONDS = 14.0
 OUTAGE_SECONDS = 600.0  # how long the last upload is tried; it keeps nobody waiting
+PAUSE_SECONDS = 1.0
 WRITE_SECONDS = 0.02  # from a rank's last record until a scrape can see it
 
 
@@ -46,14 +47,13 @@ def _monitor(chosen: settings.Settings, starter: int) -> None:
         monitor.run(lambda: bool(told_to_end) or lifetime.is_over(), threading.Event())
     if uploader is not None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        _finish(uploader, UPLOAD_SECONDS if told_to_end else OUTAGE_SECONDS)
+        _finish(chosen, uploader, UPLOAD_SECONDS if told_to_end else OUTAGE_SECONDS)
 
 
 def upload() -> None:
-    """Stands in for a monitor that was killed, or that had to exit during an outage."""
-    uploader = _start_uploader(_detach())
-    if uploader is not None and uploader.working.wait(LOCK_SECONDS):
-        _finish(uploader, OUTAGE_SECONDS)
+    """Stands in for a monitor that was killed, or that had to exit with records left."""
+    chosen = _detach()
+    _finish(chosen, _take_over(chosen), OUTAGE_SECONDS)
 
 
 def _detach() -> settings.Settings:
@@ -72,9 +72,21 @@ def _start_uploader(chosen: settings.Settings) -> "Uploader | None":
     return Uploader(chosen.dir, chosen.destination, say)
 
 
-def _finish(uploader: "Uploader", seconds: float) -> None:
-    uploader.finish(seconds)
-    uploader.close(LOCK_SECONDS)
+def _take_over(chosen: settings.Settings) -> "Uploader | None":
+    """None if another uploader is at work."""
+    uploader = _start_uploader(chosen)
+    return uploader if uploader and uploader.working.wait(LOCK_SECONDS) else None
+
+
+def _finish(chosen: settings.Settings, uploader: "Uploader | None", seconds: float) -> None:
+    """Goes on while the spool has records, unless another uploader takes the lock in a pause."""
+    deadline = time.monotonic() + seconds
+    while uploader is not None:
+        uploader.finish(deadline - time.monotonic())
+        if not uploader.close(LOCK_SECONDS) or time.monotonic() > deadline:
+            break
+        time.sleep(PAUSE_SECONDS)
+        uploader = _take_over(chosen)
     os._exit(0)  # a request may hang in one of the driver's threads
 
 

@@ -1,5 +1,6 @@
 """Uploads this host's spool, from a thread of its own."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -22,10 +23,18 @@ POLL_SECONDS = 0.05
 class Uploader:
     """Of several on one host, the one with the spool's lock works for all."""
 
-    def __init__(self, folder: Path, where: Path | Url, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        where: Path | Url,
+        say: Callable[[str], None],
+        held: contextlib.ExitStack | None = None,
+    ) -> None:
+        """`held` has the spool's lock, if the caller took it ahead of this module's imports."""
         self.refused = False  # the latest try failed in a way that will last
-        self.working = threading.Event()  # it has the lock
+        self.working = threading.Event()  # it has the lock, or had it
         self._folder, self._where, self._say = folder, where, say
+        self._held = held
         self._store = open_store(where, tries=1)
         self._failures = 0
         self._warned = False
@@ -39,21 +48,30 @@ class Uploader:
         self._finishing = True
         return spool.hand_over(self._folder, seconds)
 
-    def close(self, seconds: float = 0.5) -> None:
-        """Deletes the spool, if all of it is stored and all its processes have ended."""
+    def close(self, seconds: float = 0.5) -> bool:
+        """Deletes the spool, if all of it is stored and all its processes have ended.
+
+        Says if the spool needs another uploader. It looks after letting go of the lock, since a
+        process that ends while the lock is held counts on its holder.
+        """
         self._stop.set()
         self._thread.join(seconds)
+        return self.working.is_set() and not self.refused and spool.has_records(self._folder)
 
     def _run(self) -> None:
         while not self._stop.is_set():
+            held, self._held = self._held, None
             try:
-                with spool_lock(self._folder):
+                with held or spool_lock(self._folder):
                     self.working.set()
                     self._work(Cutter(self._folder))
             except Busy:
                 self._stop.wait(POLL_SECONDS)
             except Exception as error:  # a full disk, say; it must not end the uploads
                 self._warn(f"cannot use the spool {self._folder}: {error}")
+                with contextlib.suppress(OSError):  # so that no exit waits for it
+                    for request in spool.requests(self._folder):
+                        spool.answer(request, False)
                 self._stop.wait(RETRY_SECONDS)
 
     def _work(self, cutter: Cutter) -> None:
@@ -68,7 +86,7 @@ class Uploader:
                     spool.answer(request, stored)
             if self._stop.wait(POLL_SECONDS):
                 break
-        cutter.clear()
+        self._clear(cutter)
         cutter.remove_empty_folders()
 
     def _try(self, cutter: Cutter) -> bool:
@@ -87,12 +105,19 @@ class Uploader:
         if cutter.closed:
             if self._finishing and not cutter.has_news():
                 return  # the spool stays until `close`, for the summary
-            cutter.clear()
-        closing = self._finishing and all(map(_is_over, RunJournals(self._folder).refresh()))
+            self._clear(cutter)
+        closing = self._finishing and not self._in_use()
         more = True
         while more:
             more = cutter.cut(closing)
             self._put(cutter)
+
+    def _clear(self, cutter: Cutter) -> None:
+        if cutter.closed:  # a process may have begun just before the last cut
+            cutter.clear(self._in_use())
+
+    def _in_use(self) -> set[str]:
+        return {one.path.stem for one in RunJournals(self._folder).refresh() if not _is_over(one)}
 
     def _put(self, cutter: Cutter) -> None:
         for key, data in cutter.pending.items():

@@ -1,6 +1,7 @@
 """Cuts a spool into segments. Its state is in the spool, so the next monitor can go on."""
 
 import contextlib
+from collections.abc import Container
 from pathlib import Path
 
 import msgspec
@@ -72,13 +73,13 @@ class Cutter:
     def stored(self) -> None:
         self._save(msgspec.structs.replace(self._state, pending={}))
 
-    def clear(self) -> None:
+    def clear(self, in_use: Container[str] = ()) -> None:
         """Once the stream is closed and stored, deletes what it holds, and nothing else."""
         if not self.closed or self.pending:
             return
         (self._folder / spool.STREAM_FILE).unlink(missing_ok=True)
         for name in self._state.marks:
-            if not self._has_grown(name):  # else the next stream takes it, whole
+            if name not in in_use and not self._has_grown(name):  # else the next stream takes it
                 for suffix in (location.EVENTS, location.ROWS):
                     (self._journals / (name + suffix)).unlink(missing_ok=True)
         self._path.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ import types
 from bisect import bisect
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import psutil
@@ -32,6 +33,12 @@ LOSS_STEPS = 25  # the 0.5 s that a kill may lose; on a busy machine they take l
 PATIENCE_SECONDS = 240
 TWO_RANKS = 'RANK=0 "$@" & a=$!; RANK=1 "$@" & wait $!; code=$?; wait $a; exit $((code | $?))'
 _torch_only = threading.Lock()
+
+
+class Exit(NamedTuple):
+    storage_failed: bool
+    launched: bool  # and the launcher lived to see the end
+    seconds: float  # from the last step
 
 
 def wait_for(what, condition, pause=0.04):
@@ -112,7 +119,8 @@ class Round:
     def __init__(self, folder, plan, s3_port=None):
         self.folder, self.plan, self._s3_port = folder, plan, s3_port
         self.faults = Counter()  # those that took effect
-        self.exits, self.losses, self.pauses = [], [], []  # in seconds
+        self.losses, self.pauses = [], []  # in seconds
+        self.exits = []  # each an Exit
         self._began = []  # each attempt, in Unix time
         self._safe = []  # by attempt: the steps that it must keep, or None for all but the last few
 
@@ -284,8 +292,10 @@ class Round:
         wait_for(
             "the job's end", lambda: self._job.poll() is not None and all(map(has_ended, pids))
         )
-        if attempt.ends_failed and attempt.victim is None:
-            self.exits.append(time.monotonic() - self._log()[1][-1][1])
+        launched = self.plan.launched and self._watched
+        if launched or attempt.victim is None or self.plan.ranks > 1:  # else nothing of ours ends
+            seconds = time.monotonic() - self._log()[1][-1][1]
+            self.exits.append(Exit(attempt.ends_failed, launched, seconds))
         if self._watched or not self.plan.launched:
             killed = -signal.SIGKILL if self.plan.ranks == 1 else 128 + signal.SIGKILL
             assert self._job.returncode == (0 if attempt.victim is None else killed)
