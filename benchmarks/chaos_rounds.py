@@ -20,10 +20,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from chaos import plans, rounds
 
 ENDINGS = {
-    "on a full disk": ("full", True),
-    "on a frozen one": ("frozen", True),
-    "with a healthy S3": ("s3", False),
-    "with S3 down or hung": ("s3", True),
+    "a full disk": ("full", True),
+    "a frozen disk": ("frozen", True),
+    "a healthy S3": ("s3", False),
+    "S3 down or hung": ("s3", True),
 }
 
 
@@ -60,9 +60,9 @@ def show(played):
     row("Of records lost to SIGKILL", [one for r in played for one in r.losses])
     for launched, how in ((True, "under `ettprobe run`"), (False, "with no launcher")):
         healthy = exits(played, ("folder", "full", "frozen"), False, launched)
-        row(f"From the last step to the exit {how}, on a healthy folder", healthy)
+        row(f"From the last step to the exit {how}: a healthy folder", healthy)
         for what, (place, failed) in ENDINGS.items():
-            row(f"The same {what}", exits(played, [place], failed, launched), healthy)
+            row(f"The same {how}: {what}", exits(played, [place], failed, launched), healthy)
 
 
 def main():

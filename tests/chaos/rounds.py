@@ -108,6 +108,10 @@ def reference(plan, steps):
         return known
 
 
+def steps_of(attempt):
+    return (attempt.steps.kept or 0) + (attempt.steps.lost or 0) if attempt else 0
+
+
 def has_ended(pid):
     try:
         return psutil.Process(pid).status() == "zombie" and psutil.Process(pid).num_threads() == 1
@@ -337,6 +341,8 @@ class Round:
         found = {bisect(self._began, one.started_at + 0.05) - 1: one for one in report.attempts}
         assert len(found) == len(report.attempts), report.attempts
         unrecorded = sum(self._check_attempt(n, found.get(n)) for n in range(len(self._began)))
+        for number, seen in found.items():
+            self._check_resume(number, seen, found.get(number - 1))
         if not any(attempt.ends_failed for attempt in self.plan.attempts):
             last = self._logs(len(self._began) - 1)[0][-1][0]
             assert (report.state, len(report.failures)) == ("finished", len(found) - 1)
@@ -346,7 +352,7 @@ class Round:
     def _check_attempt(self, number, seen):
         """Gives how many of its steps the journal lacks."""
         logs, safe = self._logs(number), self._safe[number]
-        recorded = (seen.steps.kept or 0) + (seen.steps.lost or 0) if seen else 0
+        recorded = steps_of(seen)
         logged, finished = len(logs[0]), self.plan.attempts[number].victim is None
         if finished and safe is None:
             assert (seen.outcome, recorded) == ("finished", logged), (number, seen, logged)
@@ -356,6 +362,17 @@ class Round:
             assert finished or not seen or seen.outcome == "failed", (number, seen)
         if safe is None and not finished:
             self.losses.append(logs[0][-1][1] - logs[0][max(min(recorded, logged), 1) - 1][1])
-        if recorded:
-            assert seen.resumed_from == logs[0][0][0] - 1, (number, seen, logs[0][0])
         return max(logged - recorded, 0)
+
+    def _check_resume(self, number, seen, before):
+        true = self._logs(number)[0][0][0] - 1
+        reach = (before.resumed_from or 0) + steps_of(before) if before else 0
+        # The torch trainer declares nothing, so a save that the journal lacks cannot be known.
+        unknown = self.plan.engine == "torch" and reach <= true
+        if not steps_of(seen):
+            return
+        if unknown and seen.resumed_from != true:
+            assert seen.resume_source in ("assumed", "scratch"), (number, seen, true)
+            assert seen.resumed_from <= reach, (number, seen, true)
+        else:
+            assert seen.resumed_from == true, (number, seen, true)
