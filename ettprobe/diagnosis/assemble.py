@@ -15,7 +15,7 @@ from ettprobe.ledger.figures import figures, ratios
 from ettprobe.ledger.lineage import Run
 from ettprobe.ledger.report import Report, Rolling, Window
 from ettprobe.ledger.screen import is_sound
-from ettprobe.ledger.timeline import lay_out
+from ettprobe.ledger.timeline import lay_out, lay_out_end
 from ettprobe.ledger.tracks import tracks
 from ettprobe.ledger.windows import Period
 
@@ -50,8 +50,7 @@ def assemble(
     report = figures(timeline, name, monitors, peak_flops)
     report.failures, report.stragglers = found, stragglers(whole, monitors)
     report.hangs = hangs(whole, now)
-    unsound = (journal.path.name for journal in journals if not is_sound(journal.process))
-    report.warnings += [f"{name} has a damaged first line, and is skipped" for name in unsound]
+    report.warnings += run.memo.get("unsound", journals, lambda: _unsound(journals))
     if request.period is not None:
         report.window = Window(*timeline.window)
         if not report.wall_seconds:
@@ -60,7 +59,7 @@ def assemble(
         if end - start <= seconds and timeline is whole:
             report.rolling[span] = Rolling(report.wall_seconds, report.ett, report.goodput)
         else:
-            latest = lay_out(run, now, Period(last=seconds).bounds(end))
+            latest = lay_out_end(run, now, Period(last=seconds).bounds(end))
             report.rolling[span] = ratios(latest, peak_flops)
     if not request.brief:
         report.gpus, report.energy_joules = gpus.summarize(timeline, monitors)
@@ -71,3 +70,8 @@ def assemble(
     if request.tracks:
         report.tracks = tracks(timeline)
     return report
+
+
+def _unsound(journals: list[Journal]) -> list[str]:
+    names = (journal.path.name for journal in journals if not is_sound(journal.process))
+    return [f"{name} has a damaged first line, and is skipped" for name in names]

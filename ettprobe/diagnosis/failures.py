@@ -21,14 +21,18 @@ MOST_EVIDENCE = 20
 
 
 def failures(timeline: Timeline, monitors: list[Journal], logs: tuple[Path, ...]) -> list[Failure]:
-    attempts = [account.attempt for account in timeline.accounts]
+    attempts = timeline.run.attempts
     restarts = [*attempts[1:], None]
-    clues, logged = Clues(monitors), _of_logs(logs, attempts) if logs else {}
-    return [
-        _failure(timeline, index, clues.of(attempt, restarts[index]) + logged.get(index, []))
-        for index, attempt in enumerate(attempts)
-        if attempt.outcome == "failed"
-    ]
+    clues = timeline.run.memo.get("clues", monitors, lambda: Clues(monitors))
+    logged = _of_logs(logs, attempts) if logs else {}
+
+    def failure(index: int) -> Failure | None:
+        if attempts[index].outcome != "failed":
+            return None
+        found = clues.of(attempts[index], restarts[index])
+        return _failure(timeline, index, found + logged.get(index, []))
+
+    return list(filter(None, timeline.each("failures", failure, (monitors, logged))))
 
 
 def _failure(timeline: Timeline, index: int, clues: list[Clue]) -> Failure:

@@ -55,8 +55,8 @@ _known: WeakKeyDictionary[Fold, tuple[object, list[_Episode]]] = WeakKeyDictiona
 
 def hangs(timeline: Timeline, now: float) -> list[Hang]:
     """Oldest first."""
-    accounts = enumerate(timeline.accounts)
-    return [hang for index, account in accounts for hang, _ in _hangs(index, account)]
+    found = timeline.each("hangs", lambda index: _hangs(index, timeline.accounts[index]))
+    return [hang for some in found for hang, _ in some]
 
 
 def ended_by(timeline: Timeline, index: int) -> Hang | None:

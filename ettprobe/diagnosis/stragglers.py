@@ -3,13 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ettprobe.diagnosis.throttling import throttling
 from ettprobe.journal.reader import Journal
-from ettprobe.ledger.attempts import Attempt
+from ettprobe.ledger.attribution import Account
 from ettprobe.ledger.fold import Fold
 from ettprobe.ledger.paces import SLICES, Spread, Work
 from ettprobe.ledger.report.ranks import Straggler
@@ -25,16 +24,12 @@ TIMES_THE_OTHERS = 3.0
 FALSE_ALARMS = 0.001  # at most, by Hoeffding's bound, from counting the steps that a rank is behind
 GARBAGE = "garbage collection"
 
-# A fold outlives the attempt's other objects from scrape to scrape, and seldom changes once over.
-_known: WeakKeyDictionary[Fold, tuple[object, list[Straggler]]] = WeakKeyDictionary()
-
 
 def stragglers(timeline: Timeline, monitors: list[Journal]) -> list[Straggler]:
     """A rank that moves to another host is another straggler."""
     found: dict[tuple[int, str, str], Straggler] = {}
-    for account in timeline.accounts:
-        attempt = account.attempt
-        for one in _of(attempt):
+    for attempt, slow in zip(timeline.run.attempts, timeline.of_accounts(_of), strict=True):
+        for one in slow:
             host = attempt.journals[one.rank].process.host
             total = Straggler(one.rank, one.kind, 0.0, host)
             total = found.setdefault((one.rank, one.kind, host), total)
@@ -58,15 +53,13 @@ def exposed_communication(timeline: Timeline) -> float | None:
     return seconds
 
 
-def _of(attempt: Attempt) -> list[Straggler]:
-    fold = attempt.fold
+def _of(account: Account) -> list[Straggler]:
+    fold = account.attempt.fold
     if fold is None or len(fold.progress) < 2 or fold.steps < MIN_STEPS:
         return []
-    state, found = _known.get(fold, (None, []))
-    if state is not fold.progress:
-        found = [*_slow_loaders(fold), *_slow_workers(fold)]
-        _known[fold] = fold.progress, found
-    return found
+    return fold.memo.get(
+        "stragglers", fold.version, lambda: [*_slow_loaders(fold), *_slow_workers(fold)]
+    )
 
 
 def _works(fold: Fold) -> list[Work]:

@@ -1,7 +1,9 @@
 """Reads journals, also while they grow and when they are cut at any byte."""
 
 import math
+from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, Union
 
@@ -12,10 +14,15 @@ from numpy.typing import NDArray
 from ettprobe.journal import host_events, location, stall_events  # noqa: F401  (more events)
 from ettprobe.journal.disk import DISK
 from ettprobe.journal.events import End, Event, Name, NameType, Process
+from ettprobe.journal.listing import listing_of
 from ettprobe.journal.rows import BEAT, FIXED_SPANS, ROW, ROW_DTYPE, STEP
 
 E = TypeVar("E", bound=Event)
 Rows = NDArray[np.void]
+
+# A journal that was silent for this long before the latest rank began is of an earlier attempt.
+# It seldom grows, and a long run has thousands, so each reading looks at only a few of them.
+OLD_SECONDS, OLD_AT_A_TIME = 120.0, 32
 
 _DTYPE = np.dtype(ROW_DTYPE)
 _FIXED_NAMES: dict[int, tuple[NameType, str]] = {
@@ -113,20 +120,51 @@ class Journals:
         self._past_end = past_end
         self.unreadable: set[str] = set()
         self._files, self._find = files, find
+        self._paths: list[Path] = []
         self._journals: dict[Path, Journal] = {}
+        self._recent: list[Journal] = []
+        self._old: deque[Journal] = deque()
 
     def refresh(self) -> list[Journal]:
+        paths = self._find()
+        if paths != self._paths or len(paths) > len(self._journals) or not self._refresh_some():
+            self._refresh_all(paths)
+        return list(self._journals.values())
+
+    def _refresh_some(self) -> bool:
+        """Says if that was enough: late records come to many old journals at once."""
+        self._old.rotate(-OLD_AT_A_TIME)
+        try:
+            for journal in self._recent:
+                self._catch_up(journal)
+            return not self.unreadable and not any(
+                map(self._catch_up, islice(self._old, OLD_AT_A_TIME))
+            )
+        except OSError:
+            return False
+
+    def _catch_up(self, journal: Journal) -> bool:
+        """Says if it has grown."""
+        before = journal.row_count, journal.event_bytes
+        if self._past_end or End not in journal.events:
+            journal.refresh()
+        return before != (journal.row_count, journal.event_bytes)
+
+    def _refresh_all(self, paths: list[Path]) -> None:
         unreadable, journals = set(), {}
-        for path in self._find():
+        for path in paths:
             try:
                 if journal := self._journals.get(path) or self._open(path):
                     journals[path] = journal
-                    if self._past_end or End not in journal.events:
-                        journal.refresh()
+                    self._catch_up(journal)
             except (OSError, *_UNREADABLE):
                 unreadable.add(path.name)
-        self.unreadable, self._journals = unreadable, journals
-        return list(journals.values())
+        self.unreadable, self._paths, self._journals = unreadable, paths, journals
+        ranks = (one for one in journals.values() if one.process.role == "rank")
+        since = max((one.wall(one.process.t) for one in ranks), default=0.0) - OLD_SECONDS
+        self._recent, self._old = [], deque()
+        for one in journals.values():
+            (self._old if one.wall(one.last_record) < since else self._recent).append(one)
 
     def _open(self, path: Path) -> Journal | None:
         start = self._files.read(path, 0, 1 << 16)
@@ -147,10 +185,12 @@ class RunJournals(Journals):
         self.has_streams = False
         self._ranks_on = ranks_on
         self._names: list[str] = []
-        self._paths: list[Path] = []
+        self._listed: list[Path] = []
+        self._listing = listing_of(run)
 
     def _list(self) -> list[Path]:
-        if (names := DISK.names(self.run)) != self._names:
+        if (names := self._listing.names()) != self._names:
             self.has_streams = any(name.endswith(location.STREAM) for name in names)
-            self._names, self._paths = names, location.event_files(self.run, self._ranks_on, names)
-        return self._paths
+            self._listed = location.event_files(self.run, self._ranks_on, names)
+        self._names = names  # the same strings next time, which compare at once
+        return self._listed

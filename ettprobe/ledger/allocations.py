@@ -2,30 +2,29 @@
 
 from ettprobe.ledger.attempts import Attempt
 from ettprobe.ledger.lineage import Run
-from ettprobe.ledger.lives import Life
 
 
 def account_for_waits(runs: list[Run], attempts: list[Attempt]) -> None:
-    """Moves each start back to when the job first had its hosts, and sets `queued`."""
     openers = {name: attempt for attempt in reversed(attempts) for name in _allocations(attempt)}
     for run in runs:
         for before, attempt in zip([None, *run.attempts], run.attempts, strict=False):
-            is_first = all(openers[name] is attempt for name in _allocations(attempt))
-            allocated, opens = _allocation_start(attempt)
-            starts = [attempt.start, *_launches(attempt)]
-            starts += [allocated] if allocated is not None and opens and is_first else []
-            attempt.start = min(attempt.start, max(min(starts), before.end if before else 0.0))
-            if before is not None and _was_queued(before, attempt):
-                granted = min(attempt.start, allocated or attempt.start)
-                attempt.queued = max(granted - _released(before), 0.0)
+            attempt.opens_allocation = all(openers[one] is attempt for one in _allocations(attempt))
+            account_for_wait(before, attempt)
 
 
-def _everyone(attempt: Attempt) -> list[Life]:
-    return attempt.lives + attempt.starters
+def account_for_wait(before: Attempt | None, attempt: Attempt) -> None:
+    """Moves its start back to when the job first had its hosts, and sets `queued`."""
+    allocated, opens = _allocation_start(attempt)
+    starts = [attempt.start, *_launches(attempt)]
+    starts += [allocated] if allocated is not None and opens and attempt.opens_allocation else []
+    attempt.start = min(attempt.start, max(min(starts), before.end if before else 0.0))
+    if before is not None and _was_queued(before, attempt):
+        granted = min(attempt.start, allocated or attempt.start)
+        attempt.queued = max(granted - _released(before), 0.0)
 
 
 def _allocations(attempt: Attempt) -> set[str]:
-    return {name for life in _everyone(attempt) if (name := life.owner.process.allocation)}
+    return {name for life in attempt.everyone if (name := life.owner.process.allocation)}
 
 
 def _was_queued(before: Attempt, attempt: Attempt) -> bool:
@@ -36,7 +35,7 @@ def _allocation_start(attempt: Attempt) -> tuple[float | None, bool]:
     """And whether this is its first program: so it is, if it was on each host that can tell."""
     starts = []
     first_on: dict[str, bool] = {}
-    for life in _everyone(attempt):
+    for life in attempt.everyone:
         process = life.owner.process
         if process.allocated_at is not None:
             starts.append(attempt.on_lead_clock(life, process.allocated_at))
@@ -54,6 +53,6 @@ def _launches(attempt: Attempt) -> list[float]:
 
 def _released(attempt: Attempt) -> float:
     """The last sign of its allocation. Survivors and launchers hold it beyond a failure."""
-    inside = (life for life in _everyone(attempt) if life.owner.process.allocation)
+    inside = (life for life in attempt.everyone if life.owner.process.allocation)
     signs = [attempt.on_lead_clock(life, life.ended or life.sign) for life in inside]
     return max([attempt.end, *signs])

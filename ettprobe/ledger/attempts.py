@@ -26,6 +26,7 @@ class Attempt:
     starter: Life | None = None
     opens_launch: bool = False  # it is the first of all its starters
     closes_launch: bool = False
+    opens_allocation: bool = False
     fold: Fold | None = None
     outcome: Outcome = "running"
     start: float = 0.0
@@ -56,6 +57,10 @@ class Attempt:
         return list(dict.fromkeys(filter(None, found)))
 
     @property
+    def everyone(self) -> list[Life]:
+        return self.lives + self.starters
+
+    @property
     def sign(self) -> float:
         return max(self.on_lead_clock(life, life.ended or life.sign) for life in self.processes)
 
@@ -67,6 +72,12 @@ class Attempt:
     def declares_steps(self) -> bool:
         seen = self.fold.lead.all(Seen) if self.fold else []
         return any(event.part == "steps" and event.source == "step()" for event in seen)
+
+    def listen(self) -> None:
+        """Catches up with its processes' latest rows."""
+        for life in self.everyone:
+            life.listen()
+        self.__dict__.pop("_clocks", None)
 
     def events(self, type: type[E]) -> list[E]:
         return [event for journal in self.journals.values() for event in journal.all(type)]

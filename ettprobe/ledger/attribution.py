@@ -5,16 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ettprobe.journal.events import Ready, Stack
+from ettprobe.journal.stall_events import is_moving, overdue_after
 from ettprobe.ledger.attempts import Attempt
-from ettprobe.ledger.blocks import Overdue, is_overdue, long_spans
+from ettprobe.ledger.blocks import Overdue, long_spans
 from ettprobe.ledger.categories import Interval, Label, Seconds, label_of
 from ettprobe.ledger.fold import Fold
 from ettprobe.ledger.screen import SLACK_SECONDS
 from ettprobe.ledger.spans import NONE, Spans
 from ettprobe.ledger.windows import Bounds
 
-# A thread whose commonest stack holds less of the samples than this is at work.
-STILL_SHARE = 0.8
 NO_STEPS = Bounds(0, 0)
 
 
@@ -202,7 +201,7 @@ class _Attribution:
         if attempt.outcome != "running" or all(life.ended is not None for life in attempt.lives):
             return Label("shutdown"), Label("shutdown")
         # The step under way, until it is complete.
-        return Label("other"), excess if is_overdue(bare, usual) else Label("other")
+        return Label("other"), excess if bare >= overdue_after(usual) else Label("other")
 
     def _charge(self, spans: Spans, *, early: bool) -> float:
         totals = spans.clip(*self.window).totals()
@@ -221,7 +220,7 @@ def _stacks(attempt: Attempt) -> tuple[dict[int, Stack], dict[int, Stack]]:
     still: dict[int, Stack] = {}
     for journal in attempt.journals.values():
         for steps, stack in {stack.steps: stack for stack in journal.all(Stack)}.items():
-            (moving if stack.same < STILL_SHARE * stack.samples else still).setdefault(steps, stack)
+            (moving if is_moving(stack.same, stack.samples) else still).setdefault(steps, stack)
     return moving, still
 
 

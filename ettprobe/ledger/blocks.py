@@ -9,21 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ettprobe.journal.rows import SLOWED
+from ettprobe.journal.stall_events import OVERDUE_FACTOR, OVERDUE_SECONDS, overdue_after
 from ettprobe.ledger.categories import Interval, Label, Seconds, label_of
 from ettprobe.ledger.chunks import Chunk, PerStep
 from ettprobe.ledger.cuts import Detail
 from ettprobe.ledger.paces import PaceFold, Paces, take_samples
 from ettprobe.ledger.spans import Floats, Spans
 
-OVERDUE_FACTOR, OVERDUE_SECONDS = 3.0, 3.0
 NEIGHBOURS = 10  # on each side: the usual length follows a batch size that changes
 UNBLOCKED_SHARE = 0.02
 LONG_SECONDS = 0.5
 BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 100.0, 300.0)
-
-
-def is_overdue(length: float, usual: float) -> bool:
-    return length >= max(OVERDUE_FACTOR * usual, usual + OVERDUE_SECONDS)
 
 
 class Overdue(NamedTuple):
@@ -45,14 +41,14 @@ class Block:
     overdue: list[Overdue] = field(default_factory=list)
     counts: dict[str, PerStep] = field(default_factory=dict)  # summed over ranks
     long_spans: list[Interval] = field(default_factory=list)
-    histogram: NDArray[np.intp] = field(default_factory=lambda: np.zeros(len(BUCKETS), np.intp))
-    duration: float = 0.0
     charged_in_full: float = 0.0  # other ranks' phases, with no unblocked step to compare
     delays: dict[int, float] = field(default_factory=dict)  # data waits that held the job, by rank
     paces: Paces = field(default_factory=Paces)
     # Through its last step from the attempt's first: `seconds`, each count and, under None, `work`.
     seconds_so_far: Seconds = field(default_factory=Seconds)
     sums_so_far: dict[str | None, float] = field(default_factory=dict)
+    # The same for the steps' lengths: how many are within each of `BUCKETS`, and then their sum.
+    durations_so_far: Floats = field(default_factory=lambda: np.zeros(len(BUCKETS) + 1))
     sums: dict[str | None, float] = field(default_factory=dict)  # of its own steps
 
     def summary(self) -> "Block":
@@ -148,6 +144,7 @@ class BlockFold:
         if self.previous is not None:
             block.seconds_so_far.add(self.previous.seconds_so_far)
             block.sums_so_far.update(self.previous.sums_so_far)
+            block.durations_so_far += self.previous.durations_so_far
         block.seconds_so_far.add(block.seconds)
         for name in (None, *block.counts):
             block.sums[name] = block.total(name, 0, self.steps)
@@ -213,10 +210,8 @@ class BlockFold:
         if self.previous is not None and len(ordered) < NEIGHBOURS:
             block.usual = self.previous.usual
         odd = np.sort(self.own[~typical])
-        block.histogram = ordered.searchsorted(BUCKETS, "right") + odd.searchsorted(
-            BUCKETS, "right"
-        )
-        block.duration = float(self.own.sum())
+        within = ordered.searchsorted(BUCKETS, "right") + odd.searchsorted(BUCKETS, "right")
+        block.durations_so_far[:-1], block.durations_so_far[-1] = within, self.own.sum()
 
     def _set_overdue_aside(self, typical: NDArray[np.bool_]) -> None:
         block = self.block
@@ -236,7 +231,7 @@ class BlockFold:
             usual = min(block.usual, float(own[0]))
             if len(near):
                 usual = max(_median(own[sample]) for sample in samples)
-            if is_overdue(own[index], usual):
+            if own[index] >= overdue_after(usual):
                 end = float(self.lead.ends[index - len(before)])
                 block.overdue.append(Overdue(first + index, float(own[index]) - usual, end))
         for step in block.overdue:

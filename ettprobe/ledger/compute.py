@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import NamedTuple
 
 from ettprobe.journal.events import Device, Model, Options, Uncounted
 from ettprobe.journal.rows import COUNTED_FLOPS, DECLARED_FLOPS, ESTIMATED, SAMPLES, TOKENS
@@ -10,11 +12,20 @@ from ettprobe.ledger.attempts import Attempt
 from ettprobe.ledger.attribution import Account
 from ettprobe.ledger.peaks import Peak, peak_of
 from ettprobe.ledger.report import Flops, PeakUsed, Recent
+from ettprobe.ledger.timeline import Timeline
 
 RECENT_STEPS = 50
 MODEL = ("model",)
 HARDWARE = ("model", "recompute", "optimizer")
 FULL_ATTENTION = ("model", "masked")
+
+
+class _Cards(NamedTuple):
+    """Devices of one kind."""
+
+    name: str
+    peak: Peak | None
+    number: int
 
 
 @dataclass
@@ -23,7 +34,7 @@ class _Work:
 
     amounts: dict[tuple[str, str, str], float]
     declared: bool
-    peaks: list[tuple[Device, Peak | None]]  # one for each device
+    cards: list[_Cards]
     seconds: float
 
     def sum(self, uses: tuple[str, ...]) -> float:
@@ -33,7 +44,7 @@ class _Work:
         total = 0.0
         for (use, dtype, _), amount in self.amounts.items():
             if use in uses and amount:
-                rates = [_rate(peak, dtype) for _, peak in self.peaks]
+                rates = [_rate(peak, dtype) * number for _, peak, number in self.cards]
                 if not rates or not all(rates):
                     return None
                 total += amount / sum(rates)
@@ -49,36 +60,63 @@ class Compute:
     without_flops: list[int] = field(default_factory=list)  # attempts, where others have some
 
 
-def measure(accounts: list[Account], tokens: int | None, peak_flops: float | None) -> Compute:
+class _Share(NamedTuple):
+    """What an attempt that trained adds."""
+
+    attempt: Attempt
+    has_kept_steps: bool
+    work: _Work | None  # of those; None if it lacks some ranks' journals
+    estimated_steps: float
+    uncounted: set[str]
+
+
+def measure(timeline: Timeline, tokens: int | None, peak_flops: float | None) -> Compute:
     result = Compute()
-    trained = [account for account in accounts if account.attempt.steps]
-    if not trained:
+    shares = timeline.of_accounts(_share, peak_flops)
+    if not (trained := list(filter(None, shares))):
         return result
-    flops = result.flops
-    flops.uncounted_ops = sorted({e.op for a in trained for e in a.attempt.events(Uncounted)})
-    flops.parameters = next((e.parameters for e in trained[-1].attempt.events(Model)), None)
+    flops, latest = result.flops, trained[-1].attempt
+    flops.uncounted_ops = sorted({op for share in trained for op in share.uncounted})
+    flops.parameters = next((event.parameters for event in latest.events(Model)), None)
     if flops.parameters and tokens:
         flops.six_n_estimate = 6.0 * flops.parameters * tokens
-    if is_whole(trained[-1].attempt):
-        result.recent = _recent(trained[-1].attempt, peak_flops)
-    kept = [account for account in trained if account.kept_total(None)] or trained[-1:]
-    if not all(is_whole(account.attempt) for account in kept):
+    if is_whole(latest):
+        result.recent = _recent(latest, peak_flops)
+    kept = [share for share in trained if share.has_kept_steps] or trained[-1:]
+    every = [share.work for share in kept if share.work]
+    if len(every) < len(kept):
         return result
-    every = [
-        _work(a.attempt, a.kept_total, a.seconds.by_category()["productive"], peak_flops)
-        for a in kept
-    ]
-    _share_peaks(every)
-    if works := [work for work in every if work.amounts]:
-        _add_totals(flops, works, kept)
+    if works := [work for work in _with_shared_peaks(_joined(every)) if work.amounts]:
+        _add_totals(flops, works, sum(share.estimated_steps for share in kept))
         result.mfu = _utilization(works, MODEL)
         result.no_peak = _missing_peak(works)
-        pairs = zip(kept, every, strict=True)
-        result.without_flops = [accounts.index(one) for one, work in pairs if not work.amounts]
+        lacking = (share for share in kept if share.work and not share.work.amounts)
+        result.without_flops = [shares.index(share) for share in lacking]
     if result.without_flops:
         flops.model = flops.hardware = flops.model_full_attention = None
         flops.by_dtype, flops.by_family = {}, {}
     return result
+
+
+def _share(account: Account, peak_flops: float | None) -> _Share | None:
+    attempt, total = account.attempt, account.kept_total
+    if not attempt.steps:
+        return None
+    seconds = account.seconds.by_category()["productive"]
+    work = _work(attempt, total, seconds, peak_flops) if is_whole(attempt) else None
+    estimated = total(ESTIMATED) / attempt.world_size
+    uncounted = {event.op for event in attempt.events(Uncounted)}
+    return _Share(attempt, bool(total(None)), work, estimated, uncounted)
+
+
+def _joined(works: list[_Work]) -> list[_Work]:
+    """Those in a row that differ only in their amounts, as one."""
+    joined = []
+    for _, group in groupby(works, lambda work: (work.cards, work.declared, work.amounts.keys())):
+        alike = list(group)
+        amounts = {key: sum(work.amounts[key] for work in alike) for key in alike[0].amounts}
+        joined.append(replace(alike[0], amounts=amounts, seconds=sum(w.seconds for w in alike)))
+    return joined
 
 
 def step_weights(
@@ -87,8 +125,7 @@ def step_weights(
     """The counts that are an attempt's model FLOPs, each with the seconds of one at the peak."""
     whole = [one.attempt for one in accounts if one.attempt.steps and is_whole(one.attempt)]
     totals = {account.attempt: account.total for account in accounts}
-    works = {attempt: _work(attempt, totals[attempt], 0.0, peak_flops) for attempt in whole}
-    _share_peaks(list(works.values()))
+    works = _with_shared_peaks([_work(one, totals[one], 0.0, peak_flops) for one in whole])
     return {
         attempt: {
             DECLARED_FLOPS if work.declared else COUNTED_FLOPS + "/".join(key): (
@@ -97,7 +134,7 @@ def step_weights(
             for key, amount in work.amounts.items()
             if key[0] in MODEL and amount
         }
-        for attempt, work in works.items()
+        for attempt, work in zip(whole, works, strict=True)
     }
 
 
@@ -134,14 +171,22 @@ def _work(
         peak_flops = peak_flops or options.peak_flops
     if declared := DECLARED_FLOPS in names:
         amounts = {("model", _main_dtype(amounts, used), "declared"): total(DECLARED_FLOPS)}
-    return _Work(amounts, declared, [(d, peak_of(d, peak_flops)) for d in used], seconds)
+    return _Work(amounts, declared, _cards(used, peak_flops), seconds)
 
 
-def _share_peaks(works: list[_Work]) -> None:
+def _cards(used: list[Device], peak_flops: float | None) -> list[_Cards]:
+    runs = (list(run) for _, run in groupby(used, lambda d: (d.name, d.cores, d.measured_peaks)))
+    return [_Cards(run[0].name, peak_of(run[0], peak_flops), len(run)) for run in runs]
+
+
+def _with_shared_peaks(works: list[_Work]) -> list[_Work]:
     """A peak that was given or measured only after a restart holds for the same device before."""
-    known = {device.name: peak for work in works for device, peak in work.peaks if peak}
-    for work in works:
-        work.peaks = [(device, peak or known.get(device.name)) for device, peak in work.peaks]
+    known = {name: peak for work in works for name, peak, _ in work.cards if peak}
+
+    def cards(work: _Work) -> list[_Cards]:
+        return [_Cards(name, peak or known.get(name), number) for name, peak, number in work.cards]
+
+    return [replace(work, cards=cards(work)) for work in works]
 
 
 def _main_dtype(counted: dict[tuple[str, str, str], float], used: list[Device]) -> str:
@@ -167,7 +212,7 @@ def _utilization(works: list[_Work], uses: tuple[str, ...]) -> float | None:
     return sum(filter(None, at_peak)) / seconds
 
 
-def _add_totals(flops: Flops, works: list[_Work], kept: list[Account]) -> None:
+def _add_totals(flops: Flops, works: list[_Work], estimated: float) -> None:
     flops.model, flops.hardware, flops.model_full_attention = (
         sum(work.sum(uses) for work in works) for uses in (MODEL, HARDWARE, FULL_ATTENTION)
     )
@@ -187,7 +232,6 @@ def _add_totals(flops: Flops, works: list[_Work], kept: list[Account]) -> None:
     if all(work.declared for work in works):
         flops.source = "declared"
         return
-    estimated = sum(a.kept_total(ESTIMATED) / a.attempt.world_size for a in kept)
     flops.estimated_steps = round(estimated)
     flops.source = "estimated" if estimated else "counted"
     flops.lower_bound = bool(flops.uncounted_ops)
@@ -196,19 +240,19 @@ def _add_totals(flops: Flops, works: list[_Work], kept: list[Account]) -> None:
 def _peaks_used(works: list[_Work], dtypes: list[str]) -> list[PeakUsed]:
     used = {}
     for work in works:
-        for device, peak in work.peaks:
+        for name, peak, _ in work.cards:
             if peak is not None:
                 rates = {dtype: _rate(peak, dtype) for dtype in dtypes if _rate(peak, dtype)}
-                used[device.name, peak.note] = PeakUsed(device.name, peak.source, peak.note, rates)
+                used[name, peak.note] = PeakUsed(name, peak.source, peak.note, rates)
     return list(used.values())
 
 
 def _missing_peak(works: list[_Work]) -> str | None:
     for work in works:
-        for device, peak in work.peaks:
+        for name, peak, _ in work.cards:
             for (use, dtype, _), amount in work.amounts.items():
                 if use == "model" and amount and not _rate(peak, dtype):
-                    return device.name if peak is None else f"{dtype} on {device.name}"
+                    return name if peak is None else f"{dtype} on {name}"
     return None
 
 

@@ -1,11 +1,14 @@
 """What the probe could see, and what the reader should know before trusting a figure."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import chain
+from typing import NamedTuple
 
 from ettprobe.journal.events import Broken, Gap, NewModel, Seen
 from ettprobe.journal.location import ROWS
 from ettprobe.journal.reader import Journal
 from ettprobe.journal.rows import TOKENS
+from ettprobe.ledger.attribution import Account
 from ettprobe.ledger.compute import Compute, is_whole
 from ettprobe.ledger.report import Coverage
 from ettprobe.ledger.timeline import Timeline
@@ -31,18 +34,42 @@ MISSING_RANKS = (
 )
 
 
+class _Sight(NamedTuple):
+    """What some processes say that they saw."""
+
+    seen: list[tuple[str, str]]  # part and source
+    broken: list[Broken]
+    has_tokens_per_step: bool = False
+    lacks_ranks: bool = False
+
+    @classmethod
+    def of(cls, journals: Collection[Journal]) -> "_Sight":
+        seen = ((event.part, event.source) for one in journals for event in one.all(Seen))
+        broken = [event for one in journals for event in one.all(Broken)]
+        return cls(list(dict.fromkeys(seen)), broken)
+
+
+def _sight(account: Account) -> _Sight:
+    attempt = account.attempt
+    return _Sight.of(attempt.journals.values())._replace(
+        has_tokens_per_step=attempt.fold is not None and TOKENS in attempt.fold.per_step,
+        lacks_ranks=attempt.steps > 0 and not is_whole(attempt),
+    )
+
+
 def coverage(
     timeline: Timeline, compute: Compute, has_tokens: bool, monitors: list[Journal]
 ) -> dict[str, Coverage]:
-    journals = _journals(timeline) + monitors
+    sights = timeline.of_accounts(_sight)
+    sights.append(timeline.run.memo.get("monitors' sight", monitors, lambda: _Sight.of(monitors)))
     sources: dict[str, dict[str, None]] = {part: {} for part in REMEDIES}
-    for seen in (event for journal in journals for event in journal.all(Seen)):
-        sources.setdefault(seen.part, {})[seen.source] = None
+    for part, source in dict.fromkeys(chain.from_iterable(sight.seen for sight in sights)):
+        sources.setdefault(part, {})[source] = None
     for _, saves in timeline.run.saves:
         sources["checkpoints"].update(saves.sources)
     if not any(account.attempt.steps for account in timeline.accounts):
         sources["steps"] = {}
-    if any(a.attempt.fold and TOKENS in a.attempt.fold.per_step for a in timeline.accounts):
+    if any(sight.has_tokens_per_step for sight in sights):
         sources["tokens"] = {"tokens_per_step": None}
     sources["tokens"] = (sources["tokens"] or {"count()": None}) if has_tokens else {}
     sources["flops"] = {compute.flops.source: None} if compute.flops.source else {}
@@ -51,10 +78,10 @@ def coverage(
         for part, found in sources.items()
     }
     parts["peak"] = _peak(compute)
-    if not all(is_whole(account.attempt) for account in timeline.accounts if account.attempt.steps):
+    if any(sight.lacks_ranks for sight in sights):
         for part in ("tokens", "flops"):
             parts[part].remedy = parts[part].remedy and MISSING_RANKS
-    for broken in (event for journal in journals for event in journal.all(Broken)):
+    for broken in chain.from_iterable(sight.broken for sight in sights):
         if broken.part != "metrics" or "metrics" not in sources:  # a busy port can come free
             parts.setdefault(broken.part, Coverage(None)).remedy = f"turned off: {broken.message}"
     return parts
@@ -72,12 +99,11 @@ def _peak(compute: Compute) -> Coverage:
 
 
 def warnings(timeline: Timeline, compute: Compute) -> Iterator[str]:
-    for index in range(len(timeline.accounts)):
-        yield from (f"attempt {index} {text}" for text in _of_attempt(timeline, index))
-    journals = _journals(timeline)
-    for journal in journals:
-        yield from (f"{journal.path.name} {text}" for text in _of_journal(journal))
-    if any(journal.all(NewModel) for journal in journals):
+    def of_attempt(index: int) -> list[str]:
+        return [f"attempt {index} {text}" for text in _of_attempt(timeline, index)]
+
+    yield from chain(*timeline.each("warnings", of_attempt), *timeline.of_accounts(_of_journals))
+    if any(timeline.of_accounts(_has_new_model)):
         yield "one process trained several models, as in a sweep; the figures cover them all"
     if compute.without_flops:
         numbers = ", ".join(map(str, compute.without_flops))
@@ -138,5 +164,10 @@ def _of_journal(journal: Journal) -> Iterator[str]:
         yield f"has {journal.damaged_lines} damaged lines, which are skipped"
 
 
-def _journals(timeline: Timeline) -> list[Journal]:
-    return [journal for a in timeline.accounts for journal in a.attempt.journals.values()]
+def _of_journals(account: Account) -> list[str]:
+    journals = account.attempt.journals.values()
+    return [f"{one.path.name} {text}" for one in journals for text in _of_journal(one)]
+
+
+def _has_new_model(account: Account) -> bool:
+    return bool(account.attempt.events(NewModel))

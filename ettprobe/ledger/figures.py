@@ -1,6 +1,7 @@
 """The Report's figures, from a run's timeline."""
 
 from collections import Counter, defaultdict
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ettprobe.ledger.attempts import Attempt
 from ettprobe.ledger.attribution import Account
 from ettprobe.ledger.blocks import BUCKETS
 from ettprobe.ledger.categories import CATEGORIES, INFRA
-from ettprobe.ledger.lineage import Origin
+from ettprobe.ledger.lineage import Run
 from ettprobe.ledger.report import (
     AttemptReport,
     Compiles,
@@ -26,6 +27,7 @@ from ettprobe.ledger.report import (
     SetupCalls,
     StepTimes,
 )
+from ettprobe.ledger.spans import Floats
 from ettprobe.ledger.timeline import Timeline
 
 MAX_RECOMPILES = 20
@@ -36,16 +38,16 @@ def figures(
 ) -> Report:
     accounts, run = timeline.accounts, timeline.run
     last = accounts[-1].attempt
-    trained = [account.attempt for account in accounts if account.attempt.steps]
-    latest = trained[-1] if trained else last
+    trained = next((attempt for attempt in reversed(run.attempts) if attempt.steps), None)
+    latest = trained or last
     seconds = timeline.seconds.by_category()
     held = sum(seconds.values()) - timeline.seconds.by_phase().get("queue", 0.0)
-    tokens = _kept_and_lost(accounts, TOKENS)
-    work = compute.measure(accounts, tokens.kept, peak_flops)
+    tokens = _kept_and_lost(timeline, TOKENS)
+    work = compute.measure(timeline, tokens.kept, peak_flops)
     overall = _ratios(timeline, work.mfu)
     return Report(
         run=name,
-        labels=_labels(run.attempts),
+        labels={k: text for given in timeline.of_accounts(_labels) for k, text in given.items()},
         run_number=1,
         runs_in_folder=1,
         state="running" if timeline.running else last.outcome,  # type: ignore[arg-type]
@@ -63,26 +65,26 @@ def figures(
         unsaved_seconds=timeline.unsaved(),
         last_step_at=latest.last_step,
         steps=KeptAndLost(sum(a.kept_steps for a in accounts), sum(a.lost_steps for a in accounts)),
-        step_seconds=_step_times(trained),
+        step_seconds=_step_times(timeline, trained),
         tokens=tokens,
-        samples=_kept_and_lost(accounts, SAMPLES),
+        samples=_kept_and_lost(timeline, SAMPLES),
         checkpoints=run.written,
-        compiles=_compiles(run.attempts),
+        compiles=_compiles(timeline),
         setup_calls=_setup_calls(latest),
         flops=work.flops,
         goodput=overall.goodput,
         recent=work.recent,
         gpu_hours=_gpu_hours(timeline),
         ranks=_ranks(last),
-        attempts=[_attempt(account, run.origins[account.attempt]) for account in accounts],
+        attempts=timeline.each("attempts", lambda index: _attempt(accounts[index], run)),
         coverage=coverage.coverage(timeline, work, tokens.kept is not None, monitors),
         warnings=list(coverage.warnings(timeline, work)),
     )
 
 
-def _labels(attempts: list[Attempt]) -> dict[str, str]:
-    given = (attempt.processes[0].owner.last(events.Options) for attempt in attempts)
-    return {name: text for options in given if options for name, text in options.labels.items()}
+def _labels(account: Account) -> dict[str, str]:
+    options = account.attempt.processes[0].owner.last(events.Options)
+    return options.labels if options else {}
 
 
 def _lead_host(attempts: list[Attempt]) -> str | None:
@@ -91,7 +93,7 @@ def _lead_host(attempts: list[Attempt]) -> str | None:
 
 
 def ratios(timeline: Timeline, peak_flops: float | None) -> Rolling:
-    return _ratios(timeline, compute.measure(timeline.accounts, None, peak_flops).mfu)
+    return _ratios(timeline, compute.measure(timeline, None, peak_flops).mfu)
 
 
 def _ratios(timeline: Timeline, mfu: float | None) -> Rolling:
@@ -106,29 +108,43 @@ def _ratios(timeline: Timeline, mfu: float | None) -> Rolling:
     return Rolling(wall, seconds["productive"] / wall, Goodput(infra, framework, mfu, training))
 
 
-def _kept_and_lost(accounts: list[Account], name: str) -> KeptAndLost:
-    trained = [account for account in accounts if account.attempt.steps]
-    counted = any(a.attempt.fold and name in a.attempt.fold.count_names() for a in trained)
-    if not counted or not all(compute.knows_sum(account.attempt, name) for account in trained):
+def _kept_and_lost(timeline: Timeline, name: str) -> KeptAndLost:
+    counted, known, every, kept = zip(*timeline.of_accounts(_count, name), strict=True)
+    if not any(counted) or not all(known):
         return KeptAndLost(None, None)
-    every = sum(account.total(name, account.completed) for account in trained)
-    kept = sum(account.kept_total(name, account.completed) for account in trained)
-    return KeptAndLost(round(kept), round(every - kept))
+    return KeptAndLost(round(sum(kept)), round(sum(every) - sum(kept)))
 
 
-def _step_times(trained: list[Attempt]) -> StepTimes:
-    blocks = [block for attempt in trained if attempt.fold for block in attempt.fold.blocks]
-    counts = sum((block.histogram for block in blocks), np.zeros(len(BUCKETS), np.intp))
+def _count(account: Account, name: str) -> tuple[bool, bool, float, float]:
+    """Whether it has this count, and that of all ranks; the sum of all steps, and of kept ones."""
+    attempt, steps = account.attempt, account.completed
+    if attempt.fold is None or not attempt.steps:
+        return False, True, 0.0, 0.0
+    is_counted, is_known = name in attempt.fold.count_names(), compute.knows_sum(attempt, name)
+    return is_counted, is_known, account.total(name, steps), account.kept_total(name, steps)
+
+
+def _step_times(timeline: Timeline, trained: Attempt | None) -> StepTimes:
+    *counts, total = np.sum(timeline.of_accounts(_durations), axis=0).tolist()
     return StepTimes(
-        usual=blocks[-1].usual if blocks else None,
-        total=sum(block.duration for block in blocks),
-        buckets=list(zip(BUCKETS, counts.tolist(), strict=True)),
+        usual=trained.fold.blocks[-1].usual if trained and trained.fold else None,
+        total=total,
+        buckets=list(zip(BUCKETS, map(round, counts), strict=True)),
     )
 
 
-def _compiles(attempts: list[Attempt]) -> Compiles:
-    events = [e for attempt in attempts if attempt.fold for e in attempt.fold.lead.all(Compile)]
-    forward = [event for event in events if not event.backward]
+def _durations(account: Account) -> Floats:
+    fold = account.attempt.fold
+    return fold.blocks[-1].durations_so_far if fold and fold.blocks else np.zeros(len(BUCKETS) + 1)
+
+
+def _forward_compiles(account: Account) -> list[Compile]:
+    fold = account.attempt.fold
+    return [event for event in fold.lead.all(Compile) if not event.backward] if fold else []
+
+
+def _compiles(timeline: Timeline) -> Compiles:
+    forward = list(chain.from_iterable(timeline.of_accounts(_forward_compiles)))
     counts: Counter[tuple[str | None, str | None]] = Counter()
     seconds: dict[tuple[str | None, str | None], float] = defaultdict(float)
     for event in forward:
@@ -146,18 +162,20 @@ def _setup_calls(attempt: Attempt) -> list[SetupCalls]:
 
 
 def _gpu_hours(timeline: Timeline) -> dict[str, float] | None:
-    counts = [gpu_count(account.attempt) for account in timeline.accounts]
+    counts = timeline.each("GPUs", lambda index: gpu_count(timeline.accounts[index].attempt))
     if not any(counts):
         return None
-    hours = dict.fromkeys(CATEGORIES, 0.0)
     # An attempt that died before it reached its GPUs held as many as the one before or after.
-    held = next(filter(None, counts))
-    for account, count, down in zip(timeline.accounts, counts, timeline.held_idle, strict=True):
-        held = count or held
-        for category, seconds in account.seconds.by_category().items():
-            hours[category] += seconds * held / 3600
-        hours["downtime"] += down * held / 3600
+    counts[0] = next(filter(None, counts))
+    held = np.array(list(accumulate(counts, lambda before, count: count or before))) / 3600
+    spent = (held[:, None] * timeline.of_accounts(_by_category)).sum(axis=0)
+    hours = dict(zip(CATEGORIES, spent.tolist(), strict=True))
+    hours["downtime"] += float((held * timeline.held_idle).sum())
     return hours
+
+
+def _by_category(account: Account) -> Floats:
+    return np.array(list(account.seconds.by_category().values()))
 
 
 def gpu_count(attempt: Attempt) -> int:
@@ -176,8 +194,8 @@ def _ranks(attempt: Attempt) -> list[RankReport]:
     ]
 
 
-def _attempt(account: Account, origin: Origin) -> AttemptReport:
-    attempt = account.attempt
+def _attempt(account: Account, run: Run) -> AttemptReport:
+    attempt, origin = account.attempt, run.origins[account.attempt]
     known = attempt.steps or origin.source not in ("scratch", "assumed")
     return AttemptReport(
         outcome=attempt.outcome,

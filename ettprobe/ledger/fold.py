@@ -47,7 +47,7 @@ class Fold:
         self.memo = Memo()  # for what others derive from it: it outlives a reading
         self.version = 0  # rises as its rows change
         self._sealed = 0
-        self._used: set[int] = set()  # the blocks needed in full since the last update
+        self._used: set[int] = set()  # the blocks needed in full in this reading
         self._in_full: set[int] = set()
         # Where the ranks stood before each block, and after the last.
         self._marks = [{rank: (Cursor(), Progress()) for rank in self.journals}]
@@ -120,8 +120,12 @@ class Fold:
         if sizes != self._sizes:
             self._sizes, self.version = sizes, self.version + 1
             self._fold_unsealed()
-        self._forget_steps()
-        self._used = set()
+
+    def forget(self) -> None:
+        """The figures of single old steps that the last reading did not need."""
+        if len(self._in_full) > KEPT_BLOCKS:
+            self._forget_steps()
+        self._used.clear()
 
     def _fold_unsealed(self) -> None:
         del self.blocks[self._sealed :], self._marks[self._sealed + 1 :]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ettprobe.ledger.attempts import Attempt
+from ettprobe.ledger.memo import Memo
 from ettprobe.ledger.saves import Checkpoint, Saves
 
 
@@ -29,6 +29,11 @@ class State(NamedTuple):
     def steps(self) -> int:
         return self.stretch.origin.steps + self.upto - self.stretch.low
 
+    @property
+    def range(self) -> tuple[int, int]:
+        """The steps of its stretch that it holds."""
+        return self.stretch.low, min(self.upto, self.stretch.high)
+
 
 class Origin(NamedTuple):
     source: str  # declared, identity, optimizer, assumed or scratch
@@ -45,6 +50,15 @@ class Run:
     loaded: set[State] = field(default_factory=set)  # so written, though a kill left no record
     stretches: list[Stretch] = field(default_factory=list)  # those with steps, oldest first
     tip: State | None = None  # the latest trained state
+    memo: Memo = field(default_factory=Memo)  # for what rests only on its settled attempts
+
+    @property
+    def settled(self) -> int:
+        """How many of its attempts nothing changes any more: see `steady.py`.
+
+        The last trains on, and the one before is charged for that one's start.
+        """
+        return max(len(self.attempts) - 2, 0)
 
     @property
     def checkpoints(self) -> dict[State, Checkpoint]:
@@ -86,12 +100,11 @@ class Run:
         state = self.tip
         if state is not None and state.stretch.attempt.outcome == "failed":
             state = self.last_saved()
-        ranges: dict[Attempt, list[tuple[int, int]]] = defaultdict(list)
-        while state is not None:
-            stretch = state.stretch
-            ranges[stretch.attempt].append((stretch.low, min(state.upto, stretch.high)))
-            state = stretch.origin.state
-        return ranges
+        if state is None:
+            return {}
+        parent, attempt = state.stretch.origin.state, state.stretch.attempt
+        before = self.memo.get("kept", parent, lambda: _ranges(parent))
+        return before | {attempt: [state.range, *before.get(attempt, ())]}
 
     def last_saved(self) -> State | None:
         """The tip's nearest ancestor that is known to be on disk."""
@@ -109,3 +122,11 @@ class Run:
     def _checkpoint(self, state: State, saves: Saves) -> tuple[State, Checkpoint]:
         checkpoint = saves.by_steps[state.upto]
         return state, replace(checkpoint, written=True) if state in self.loaded else checkpoint
+
+
+def _ranges(state: State | None) -> dict[Attempt, list[tuple[int, int]]]:
+    ranges: dict[Attempt, list[tuple[int, int]]] = {}
+    while state is not None:
+        ranges.setdefault(state.stretch.attempt, []).append(state.range)
+        state = state.stretch.origin.state
+    return ranges

@@ -33,6 +33,7 @@ class Life:
     terminated_at: float | None = None  # when a launcher got SIGTERM
     set_back: float = 0.0  # how far its host's clock was, since earlier processes started
     watchers: list[Journal] = field(default_factory=list)  # those of the processes that saw it
+    witnesses: list[Journal] = field(default_factory=list)  # each record there is a sign of it
 
     def __post_init__(self) -> None:
         self.host = self.owner.process.host
@@ -48,6 +49,10 @@ class Life:
     def until(self) -> float:
         """Its end or latest sign, on that same clock."""
         return (self.ended or self.sign) + self.set_back
+
+    def listen(self) -> None:
+        for journal in self.witnesses:
+            self.sign = max(self.sign, self.owner.wall(journal.last_record))
 
     def from_clock_of(self, other: "Life", time: float) -> float:
         if other.machine != self.machine:
@@ -130,7 +135,7 @@ def _sightings(journal: Journal) -> Iterator[_Sighting]:
 def _own_life(journal: Journal) -> Life:
     process = journal.process
     life = Life(journal, process.pid, journal.wall(process.t), journal.wall(journal.last_record))
-    life.journal, life.error = journal, journal.last(Error)
+    life.journal, life.witnesses, life.error = journal, [journal], journal.last(Error)
     if rank := journal.last(Rank):
         life.rank, life.world_size, life.rendezvous = rank.rank, rank.world_size, rank.rendezvous
     if end := journal.last(End):
@@ -147,7 +152,8 @@ def _apply(life: Life, sighting: _Sighting) -> None:
         life.told_to_stop = life.told_to_stop or wall(sighting.signalled.t)
     if exit is None:
         if not life.said_goodbye:  # a watcher's heartbeat vouches for what it watches
-            life.sign = max(life.sign, wall(watcher.last_record))
+            life.witnesses.append(watcher)
+            life.listen()
         return
     # A parent knows best, then the monitor that saw it alive for longest.
     if not life.said_goodbye and (exit.code is not None or life.code is None):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ettprobe.journal.rows import BLOCKED, COLLECTING
+from ettprobe.journal.stall_events import overdue_after
 from ettprobe.ledger.chunks import Chunk
 from ettprobe.ledger.spans import Floats, Ints
 
 SLICES = 8
-OUTLIER_SECONDS = 3.0
 _NO_TRAINING = ("compile", "eval", "checkpoint_save", "checkpoint_load")
 
 
@@ -129,7 +129,7 @@ class PaceFold:
                 column.take(places, out=table[part, row])
         longest = table[0].max(axis=0)
         usual = float(np.median(longest)) if len(at) else 0.0
-        plain = longest < max(3 * usual, usual + OUTLIER_SECONDS)  # the others are stalls
+        plain = longest < overdue_after(usual)  # the others are stalls
         if not plain.any():
             return None
         return self._compare(np.array(list(ranks)), at[plain], table[:, :, plain], usual)

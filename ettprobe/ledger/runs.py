@@ -86,15 +86,19 @@ def _absorb_false_starts(run: Run, attempt: Attempt, runs: list[Run]) -> None:
             runs.remove(other)
 
 
+def reloads(attempt: Attempt) -> set[int]:
+    """The steps after which it loaded a state."""
+    said = {event.steps for event in attempt.events(Resumed)}
+    return said | {event.steps for event in attempt.events(Restored)}
+
+
 def _extend(run: Run, attempt: Attempt, origin: Origin) -> None:
     run.attempts.append(attempt)
     run.origins[attempt] = origin
     if attempt.steps and origin.state is not None:
         run.note_loaded(origin.state)
-    reloads = {event.steps for event in attempt.events(Resumed)}
-    reloads |= {event.steps for event in attempt.events(Restored)}
     # A load counts only once a step follows it.
-    cuts = sorted(steps for steps in reloads if 0 < steps < attempt.steps)
+    cuts = sorted(steps for steps in reloads(attempt) if 0 < steps < attempt.steps)
     stretch = Stretch(attempt, 0, 0, origin)
     for at, saves in zip([*cuts, None], saves_of(attempt, cuts), strict=True):
         stretch.high = attempt.steps if at is None else at
