@@ -74,7 +74,6 @@ def cost(folder):
 
     import ettprobe
     from ettprobe.flops import kernels
-    from ettprobe.record import current
 
     x, counted = torch.ones(2, 2), []
     weight = torch.nn.Parameter(torch.ones(2, 2))
@@ -92,13 +91,10 @@ def cost(folder):
         for _ in range(10):
             with ettprobe.step():
                 pass
-        meter = current.recorder.meter
-        pair = min(timeit.repeat("m.start(); m.finish()", globals={"m": meter}, number=1000))
-        row("A step in which nothing is watched", f"{pair * 1000:.2f}")
         row("Putting all kernels in and taking them out", f"{best(switch, 1):.0f}")
 
     with ettprobe.track(folder / "eager", listen="off"):
-        optimizer, meter = torch.optim.SGD([weight], 0.0), current.recorder.meter
+        optimizer = torch.optim.SGD([weight], 0.0)
         for step in range(8):
             if step < 2:
                 counted.append(best(product, 200) - bare)
@@ -134,7 +130,7 @@ def long_run(folder, call_seconds, steps=20_000):
             spent.append(time.thread_time() - began)
             return result
 
-        return lambda: call() if meter._busy or meter._countdown == 1 else function()
+        return call
 
     model, ids, spent = gpt(128), words(8, 64), []
     with ettprobe.track(folder / "long", listen="off"):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
-
 from ettprobe.record import current, guard
 from ettprobe.record.api import Block
 
-F = TypeVar("F", bound=Callable[..., Any])
+TYPE_CHECKING = False  # `typing` would be half of `import ettprobe`
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Callable, Mapping
+    from typing import Any, TypeVar, overload
+
+    F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Track(Block):
@@ -54,24 +56,28 @@ def _begin(options: dict[str, Any]) -> bool:
     return True
 
 
-@overload
-def track(dir: F, /) -> F: ...
-@overload
-def track(
-    dir: str | os.PathLike[str] | None = None,
-    *,
-    listen: str | None = None,
-    peak_flops: float | None = None,
-    flops: str | bool | None = None,
-    tokens_per_step: float | None = None,
-    flops_per_step: float | None = None,
-    label: Mapping[str, str] | str | None = None,
-    spool: str | os.PathLike[str] | None = None,
-    textfile: str | os.PathLike[str] | None = None,
-    pushgateway: str | None = None,
-    hang_timeout: float | str | None = None,
-    hang_limit: Mapping[str, float | str] | str | None = None,
-) -> Block: ...
+if TYPE_CHECKING:
+
+    @overload
+    def track(dir: F, /) -> F: ...
+    @overload
+    def track(
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        listen: str | None = None,
+        peak_flops: float | None = None,
+        flops: str | bool | None = None,
+        tokens_per_step: float | None = None,
+        flops_per_step: float | None = None,
+        label: Mapping[str, str] | str | None = None,
+        spool: str | os.PathLike[str] | None = None,
+        textfile: str | os.PathLike[str] | None = None,
+        pushgateway: str | None = None,
+        hang_timeout: float | str | None = None,
+        hang_limit: Mapping[str, float | str] | str | None = None,
+    ) -> Block: ...
+
+
 def track(
     dir: Any = None,
     *,
