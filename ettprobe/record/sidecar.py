@@ -7,7 +7,8 @@ import sys
 import threading
 from pathlib import Path
 
-from ettprobe.journal import spool
+from ettprobe.journal import patience, spool
+from ettprobe.journal.events import Process
 from ettprobe.record import current, guard
 from ettprobe.settings import Settings
 
@@ -25,7 +26,8 @@ ANSWER_SECONDS = 2.0  # after which the monitor may be dead
 def start_monitor(settings: Settings) -> None:
     """The new monitor ends at once if the run already has one on this host."""
     if settings.destination is not None and current.recorder is not None:
-        current.recorder.journal.on_closed = lambda: _wait_for_upload(settings)
+        journal = current.recorder.journal
+        journal.on_closed = lambda: _wait_for_upload(settings, journal.process)
     child = _spawn(settings, "main", subprocess.PIPE)
     threading.Thread(target=_relay, args=(child,), name="ettprobe-relay", daemon=True).start()
 
@@ -36,11 +38,12 @@ def start_uploader(settings: Settings) -> None:
         _spawn(settings, "upload", subprocess.DEVNULL).wait(0.3)
 
 
-def _wait_for_upload(settings: Settings) -> None:
+def _wait_for_upload(settings: Settings, process: Process) -> None:
     """A container or an allocation ends with its trainer, and takes the monitor along."""
     if not spool.hand_over(
         settings.dir, UPLOAD_SECONDS, ANSWER_SECONDS, lambda: start_uploader(settings)
     ):
+        patience.note_trouble(process, patience.UNSENT)
         guard.say(spool.left_behind(settings.where, settings.dir))
 
 

@@ -1,4 +1,4 @@
-"""Replaces a spooled run's monitor or launcher that was killed, as nothing else would upload."""
+"""Replaces a spooled run's monitor or launcher that is gone, as nothing else would upload."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def stand_by(recorder: Recorder) -> None:
     if settings.destination is None:
         return
     tick, due = journal.on_tick, time.monotonic() + LOOK_SECONDS
+    # A launcher takes the lock at once, and this rank's own monitor only after its imports.
+    starting_until = time.monotonic() + START_SECONDS if journal.on_closed else 0.0
 
     def look() -> None:
         nonlocal due
@@ -28,7 +30,7 @@ def stand_by(recorder: Recorder) -> None:
             tick()
         if (now := time.monotonic()) >= due and "monitor" not in guard.broken:
             due = now + LOOK_SECONDS
-            if spool.is_orphaned(settings.dir):
+            if spool.is_orphaned(settings.dir, now < starting_until) and not journal.is_deleted():
                 due = now + START_SECONDS
                 try:
                     sidecar.start_monitor(settings)
