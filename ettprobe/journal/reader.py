@@ -80,12 +80,12 @@ class Journal:
         # Rows are sized first: they are written last, so all their names can then be read.
         known, self.row_count = self.row_count, self._files.size(self._rows_path) // ROW.size
         if (size := self._files.size(self.path)) > self.event_bytes:
-            self._read_events(size)
+            self.add_events(self._files.read(self.path, self.event_bytes, size - self.event_bytes))
         if self.row_count > known:
             self._read_last_time(known)
 
-    def _read_events(self, size: int) -> None:
-        data = self._files.read(self.path, self.event_bytes, size - self.event_bytes)
+    def add_events(self, data: bytes) -> None:
+        """The bytes that follow those already read."""
         whole = data.rfind(b"\n") + 1
         self.event_bytes += whole
         for line in data[:whole].split(b"\n")[:-1]:
@@ -154,9 +154,11 @@ class Journals:
         unreadable, journals = set(), {}
         for path in paths:
             try:
-                if journal := self._journals.get(path) or self._open(path):
+                if journal := self._journals.get(path):
                     journals[path] = journal
                     self._catch_up(journal)
+                elif journal := self._open(path):
+                    journals[path] = journal
             except (OSError, *_UNREADABLE):
                 unreadable.add(path.name)
         self.unreadable, self._paths, self._journals = unreadable, paths, journals
@@ -172,7 +174,10 @@ class Journals:
             return None  # just made
         line = start.partition(b"\n")[0]
         location.check_format(path, msgspec.json.decode(line, type=_Version).format)
-        return Journal(path, msgspec.json.decode(line, type=Process), self._files)
+        journal = Journal(path, msgspec.json.decode(line, type=Process), self._files)
+        journal.add_events(start)
+        journal.refresh()
+        return journal
 
 
 class RunJournals(Journals):

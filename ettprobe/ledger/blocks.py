@@ -14,7 +14,7 @@ from ettprobe.ledger.categories import Interval, Label, Seconds, label_of
 from ettprobe.ledger.chunks import Chunk, PerStep
 from ettprobe.ledger.cuts import Detail
 from ettprobe.ledger.paces import PaceFold, Paces, take_samples
-from ettprobe.ledger.spans import Floats, Spans
+from ettprobe.ledger.spans import Floats, Spans, all_of
 
 NEIGHBOURS = 10  # on each side: the usual length follows a batch size that changes
 UNBLOCKED_SHARE = 0.02
@@ -80,7 +80,7 @@ class BlockFold:
         # No closure: the detail outlives this object, and must not hold on to it.
         self._shares: dict[Label, Floats] = defaultdict(partial(np.zeros, self.steps))
         self.detail = Detail(lead, float(since), self._shares)
-        self._blocked: dict[str, Floats] = {}
+        self._blocked: dict[str, Floats] = defaultdict(partial(np.zeros, self.steps))
         self._lead_rank = lead_rank
         self._lead_samples = take_samples(lead, first)
         self._paces: PaceFold | None = None
@@ -99,8 +99,8 @@ class BlockFold:
         """Keeps, for each step, the rank that spent most longer in phases than the lead did."""
         theirs = self._by_step(chunk)
         if self._paces is None:
-            self._blocked = self._by_step(self.lead)
-            self._all_blocked = sum(self._blocked.values(), np.zeros(self.steps))
+            self._blocked.update(self._by_step(self.lead))
+            self._not_blocked = -sum(self._blocked.values(), np.zeros(self.steps))
             self._paces = PaceFold(self.steps, _median(self.lead.ends - self.lead.starts))
             self._paces.add(self._lead_rank, self.lead, self._blocked, self._lead_samples)
         self._paces.add(rank, chunk, theirs, take_samples(chunk, self.block.first))
@@ -112,12 +112,13 @@ class BlockFold:
         if last := max(min(len(chunk.ends), self.steps) - 1, 0):
             ours, others = (float(one.ends[last] - one.ends[0]) for one in (self.lead, chunk))
             self._ahead = max(self._ahead, others - ours)
-        extra = sum(theirs.values(), -self._all_blocked)
-        worse = (extra > self._extra).nonzero()[0]
-        excess = [(theirs[name] - self._blocked.get(name, 0.0))[worse] for name in theirs]
+        extra = sum(theirs.values(), self._not_blocked)
+        if not len(worse := (extra > self._extra).nonzero()[0]):
+            return
+        excess = [theirs[name][worse] - self._blocked[name][worse] for name in theirs]
         causes = np.array([self._names.setdefault(name, len(self._names)) for name in theirs])
         self._extra[worse], self._ranks[worse] = extra[worse], rank
-        self._causes[worse] = causes[np.argmax(excess, axis=0)]
+        self._causes[worse] = causes[np.array(excess).argmax(axis=0)]
 
     def finish(self, unseen_writes: list[int]) -> None:
         block, lead = self.block, self.lead
@@ -152,12 +153,9 @@ class BlockFold:
 
     def _by_step(self, chunk: Chunk) -> dict[str, Floats]:
         """Seconds in each phase, from the end of one step to the end of the next."""
-        spans = chunk.spans
-        lengths = spans.ends - spans.starts
         blocked: dict[str, Floats] = {}
-        for kind in spans.distinct_kinds():
-            these = spans.kinds == kind
-            seconds = _into_steps(chunk.ends, spans.ends[these], lengths[these], self.steps)
+        for kind, (ends, lengths) in chunk.phases.items():
+            seconds = _into_steps(chunk.ends, ends, lengths, self.steps)
             name = chunk.name(kind)
             blocked[name] = blocked[name] + seconds if name in blocked else seconds
         return blocked
@@ -259,11 +257,10 @@ def long_spans(chunk: Chunk, spans: Spans, *, early: bool = False) -> list[Inter
 
 def _into_steps(steps: Floats, ends: Floats, lengths: Floats, count: int) -> Floats:
     """Sums `lengths` by the step that each ends in. `steps` has the steps' ends."""
-    late = count - len(ends)  # the first step's wait for data has another name
-    if late in (0, 1) and len(steps) == count:
-        after = steps[:-1] < ends[1 - late :]
-        if after.all() and (ends <= steps[late:]).all():
-            return np.concatenate((np.zeros(late), lengths))  # one in each, so no search
+    late = len(steps) - len(ends)  # the first step's wait for data has another name
+    if late in (0, 1) and all_of(steps[:-1] < ends[1 - late :]) and all_of(ends <= steps[late:]):
+        missing = np.zeros(max(count - len(steps), 0))
+        return np.concatenate((np.zeros(late), lengths, missing))[:count]  # one in each: no search
     return np.bincount(steps.searchsorted(ends), lengths, count)[:count].astype(float, copy=False)
 
 

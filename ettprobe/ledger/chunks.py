@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ettprobe.journal.reader import Rows
 from ettprobe.journal.rows import FIXED_SPANS, LAG, OPEN, STEP
 from ettprobe.ledger.screen import Screened
-from ettprobe.ledger.spans import NONE, Floats, Ints, Spans, flatten
+from ettprobe.ledger.spans import NONE, Floats, Ints, Spans, all_of, flatten
 
 BLOCK_STEPS = 16384
 # Lags and trailing counts are written a little after the step that they are about.
@@ -25,7 +26,7 @@ class Cursor(NamedTuple):
     row: int = 0
     end: float = -np.inf  # of the step before
     counts: Mapping[int, float] = {}  # by kind, as they stood in the step before
-    rows_expected: int = BLOCK_STEPS
+    rows_expected: int = 3 * BLOCK_STEPS
 
 
 @dataclass
@@ -43,6 +44,15 @@ class Chunk:
     open_kind: int | None = None  # of the innermost span that never ended
     damaged: bool = False
     changes: dict[int, tuple[Floats, Floats]] = field(default_factory=dict)
+
+    @cached_property
+    def phases(self) -> dict[int, tuple[Floats, Floats]]:
+        """By kind: when each of `spans` ends, and its length."""
+        by_kind = self.spans.by_kind().items()
+        return {kind: (ends, ends - starts) for kind, (starts, ends) in by_kind}
+
+    def seconds_in(self, kind: int) -> float:
+        return float(self.phases[kind][1].sum()) if kind in self.phases else 0.0
 
     def name(self, kind: int) -> str:
         return self.journal.names.get(kind, ("span", "other"))[1]
@@ -68,6 +78,16 @@ class Chunk:
         return Cursor(self.cursor.row + self.rows_used, end, last, max(self.rows_used, 1))
 
 
+class _Sorted(NamedTuple):
+    """Rows that make sense, by what they are. Those that are no spans keep their `a` and `b`."""
+
+    spans: Spans
+    others: Spans  # neither spans nor steps
+    inner_spans: int  # how many of each come before the last step
+    inner_others: int
+    damaged: bool
+
+
 def read_chunk(journal: Screened, cursor: Cursor, *, nested: bool = False) -> Chunk:
     rows, kinds, step_rows = _read_rows(journal, cursor)
     used = int(step_rows[-1]) + 1 if len(step_rows) else 0
@@ -75,48 +95,59 @@ def read_chunk(journal: Screened, cursor: Cursor, *, nested: bool = False) -> Ch
     if full:
         rows, kinds = rows[: used + LOOKAHEAD_ROWS], kinds[: used + LOOKAHEAD_ROWS]
     a, b = rows["a"].copy(), rows["b"].copy()  # aligned, which numpy gathers from much faster
-    at = (kinds != STEP).nonzero()[0]
-    others = Spans(a.take(at), b.take(at), kinds.take(at).astype(np.intp))
-    sound = journal.sound_rows(others.kinds, others.starts, others.ends)
-    if not (all_sound := sound.all()):
-        at, others = at[sound], others.where(sound)
-    lags = (others.kinds == LAG).nonzero()[0]
-    on_device = _device_times(others.starts[lags], others.ends[lags])
+    found = _sort(journal, Spans(a, b, kinds), used)
+    by_kind = found.others.by_kind()
+    on_device = _device_times(*by_kind.get(LAG, NONE[:2]))
 
     starts, ends, damaged = _ordered(journal, a.take(step_rows), b.take(step_rows))
-    starts, ends = (np.maximum(on_device(edges), cursor.end) for edges in (starts, ends))
+    starts, ends = on_device(starts), on_device(ends)
+    if used and starts[0] < cursor.end:
+        starts, ends = np.maximum(starts, cursor.end), np.maximum(ends, cursor.end)
     complete = full and len(rows) == used + LOOKAHEAD_ROWS
     chunk = Chunk(journal, cursor, starts, ends, NONE, used, complete)
-    chunk.damaged = damaged or not all_sound
+    chunk.damaged = damaged or found.damaged
+    is_count = journal.kinds.count
+    chunk.changes = {kind: some for kind, some in by_kind.items() if is_count[kind]}
 
-    tables, split = journal.kinds, int(at.searchsorted(used))
-    is_span = tables.span.take(others.kinds)
-    inner, later = others.where(is_span[:split].nonzero()[0]), NONE
-    last_end = ends[-1] if len(ends) else cursor.end
-    if len(ends):
+    inner, later = found.spans.where(slice(found.inner_spans)), NONE
+    last_end = float(ends[-1]) if used else cursor.end
+    if used:
         flat = _flat(inner, on_device)
-        first = starts[0] if cursor.row == 0 else cursor.end
-        chunk.head, chunk.spans = flat.clip(cursor.end, first), flat.clip(first, last_end)
-    if not full and split < len(at):
-        after = others.where(slice(split, None))
+        first = float(starts[0]) if cursor.row == 0 else cursor.end
+        chunk.head, chunk.spans = flat.between(cursor.end, first), flat.between(first, last_end)
+    if not full and used < len(rows):
+        closed = found.spans.where(slice(found.inner_spans, None))
         since = min(b[used - 1], last_end) if used else cursor.end
-        later, chunk.open_kind = _with_open(after.where(is_span[split:]), after, since)
-        chunk.tail = _flat(later, on_device).clip(last_end, np.inf)
+        rest = found.others.where(slice(found.inner_others, None))
+        later, chunk.open_kind = _with_open(closed, rest, since)
+        chunk.tail = _flat(later, on_device).between(last_end, np.inf)
     if nested:
         every = inner.then(later)
         chunk.nested = Spans(on_device(every.starts), on_device(every.ends), every.kinds)
-
-    counts = others.where(tables.count.take(others.kinds).nonzero()[0])
-    for kind in counts.distinct_kinds():
-        chunk.changes[kind] = counts.where(counts.kinds == kind)[:2]
     return chunk
+
+
+def _sort(journal: Screened, rows: Spans, used: int) -> _Sorted:
+    is_span = journal.kinds.span.take(rows.kinds)
+    parts, inner, damaged = [], [], False
+    for keep, check in (
+        (is_span, journal.unsound_spans),
+        ((rows.kinds != STEP) ^ is_span, journal.unsound_others),
+    ):
+        at = keep.nonzero()[0]
+        part = rows.where(at)
+        if (unsound := check(part)) is not None:
+            at, part, damaged = at[~unsound], part.where(~unsound), True
+        parts.append(part)
+        inner.append(int(at.searchsorted(used)))
+    return _Sorted(parts[0], parts[1], inner[0], inner[1], damaged)
 
 
 def _read_rows(journal: Screened, cursor: Cursor) -> tuple[Rows, Ints, Ints]:
     wanted = cursor.rows_expected + 2 * LOOKAHEAD_ROWS
     while True:
         rows = journal.rows(cursor.row, wanted)
-        kinds = np.ascontiguousarray(rows["kind"])
+        kinds = rows["kind"].astype(np.intp)
         steps = (kinds == STEP).nonzero()[0][:BLOCK_STEPS]
         enough = len(steps) == BLOCK_STEPS and steps[-1] + LOOKAHEAD_ROWS < len(rows)
         if enough or len(rows) < wanted:
@@ -137,8 +168,8 @@ def _ordered(journal: Screened, starts: Floats, ends: Floats) -> tuple[Floats, F
     """Steps that follow one another, and whether a row made no sense."""
     if not len(ends):
         return starts, ends, False
-    in_order = (ends >= starts).all() and (starts[1:] >= ends[:-1]).all()
-    if in_order and journal.holds(starts[0], 0) and journal.holds(ends[-1], 0):
+    in_order = all_of(ends >= starts) and all_of(starts[1:] >= ends[:-1])
+    if in_order and journal.holds(float(starts[0]), 0) and journal.holds(float(ends[-1]), 0):
         return starts, ends, False
     edges = np.column_stack((starts, ends)).ravel()
     edges[~journal.holds(edges, 0)] = np.nan
@@ -169,8 +200,9 @@ def _with_open(closed: Spans, rows: Spans, since: float) -> tuple[Spans, int | N
 def _flat(spans: Spans, on_device: Callable[[Floats], Floats]) -> Spans:
     if not len(spans.kinds):
         return NONE
-    if (is_eval := spans.kinds == FIXED_SPANS["eval"]).any():
+    if np.count_nonzero(is_eval := spans.kinds == FIXED_SPANS["eval"]):
         evals = spans.where(is_eval)  # validation includes its loader's waits
         spans = spans.where(~(np.isin(spans.kinds, _WAITS) & evals.contain(spans.starts)))
     flat = flatten(spans)
-    return Spans(on_device(flat.starts), on_device(flat.ends), flat.kinds)
+    moved = Spans(on_device(flat.starts), on_device(flat.ends), flat.kinds)
+    return flat if moved.starts is flat.starts else moved.lasting()

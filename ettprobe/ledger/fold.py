@@ -221,7 +221,7 @@ def _advance(before: Progress, chunk: Chunk, lead: Chunk) -> Progress:
     return Progress(
         steps=before.steps + len(chunk.ends),
         last_step=journal.wall(float(chunk.ends[-1])),
-        data_wait=before.data_wait + chunk.spans.total(FIXED_SPANS["data_wait"]),
+        data_wait=before.data_wait + chunk.seconds_in(FIXED_SPANS["data_wait"]),
         skew=skew,
         damaged=before.damaged,
     )

@@ -1,5 +1,6 @@
 """How the ranks of one block differ in their own work and in their waits for data."""
 
+import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from ettprobe.journal.rows import BLOCKED, COLLECTING
 from ettprobe.journal.stall_events import overdue_after
 from ettprobe.ledger.chunks import Chunk
-from ettprobe.ledger.spans import Floats, Ints
+from ettprobe.ledger.spans import Floats, Ints, all_of
 
 SLICES = 8
 _NO_TRAINING = ("compile", "eval", "checkpoint_save", "checkpoint_load")
@@ -49,8 +50,9 @@ def take_samples(chunk: Chunk, first: int) -> dict[str, tuple[Ints, Floats]]:
     found = {}
     for kind in [kind for kind in chunk.changes if chunk.name(kind) in (BLOCKED, COLLECTING)]:
         steps, seconds = chunk.changes.pop(kind)
-        keep = (steps > first) & (steps < first + len(chunk.ends))
-        found[chunk.name(kind)] = (steps[keep] - first).astype(np.intp), seconds[keep]
+        steps = steps.astype(np.intp) - first
+        keep = (steps > 0) & (steps < len(chunk.ends))
+        found[chunk.name(kind)] = (steps, seconds) if all_of(keep) else (steps[keep], seconds[keep])
     return found
 
 
@@ -80,7 +82,8 @@ class PaceFold:
         for name in _NO_TRAINING:
             if name in phases:
                 keep &= phases[name].take(at, mode="clip") == 0
-        at, blocked = at[keep], blocked[keep]
+        if not all_of(keep):
+            at, blocked = at[keep], blocked[keep]
         length = chunk.ends[at] - chunk.ends[at - 1] - (0.0 if waits is None else waits[at])
         collecting = np.zeros(len(at))
         if COLLECTING in samples and len(at):
@@ -102,21 +105,25 @@ class PaceFold:
             self._waits[rank] = 0.0, np.zeros(len(self._edges)), 0.0
             return
         beyond[steps:] = 0  # its journal ends there
-        seconds = float(beyond.sum())
-        beyond.clip(-self._usual, self._usual, out=beyond)
-        slices = np.add.reduceat(beyond, self._edges)
-        squares = float(np.einsum("i,i", beyond, beyond))
-        self._waits[rank] = seconds, slices, max(squares - float(slices.sum()) ** 2 / steps, 0.0)
+        slices, squares = self._sums(beyond)
+        seconds = sum(slices.tolist())
+        if squares > self._usual**2:  # else none is that large
+            slices, squares = self._sums(beyond.clip(-self._usual, self._usual))
+        self._waits[rank] = seconds, slices, max(squares - sum(slices.tolist()) ** 2 / steps, 0.0)
+
+    def _sums(self, values: Floats) -> tuple[Floats, float]:
+        """By slice, and of their squares."""
+        return np.add.reduceat(values, self._edges), float(np.einsum("i,i", values, values))
 
     def _data(self) -> Spread | None:
         seconds, slices, variance = map(np.array, zip(*self._waits.values(), strict=True))
         if len(seconds) < 2 or not slices.any():
             return None
-        variance[0] = np.median(variance[1:])  # the lead is the reference
+        variance[0] = _median(variance[1:])  # the lead is the reference
         return Spread(np.array(list(self._waits)), seconds, slices, variance)
 
     def _work(self) -> Work | None:
-        most = np.median([len(one[0]) for one in self._measured.values()] or [0])
+        most = statistics.median([len(one[0]) for one in self._measured.values()] or [0])
         ranks = {rank: one for rank, one in self._measured.items() if len(one[0]) > most / 2}
         if len(ranks) < 2:
             return None
@@ -124,11 +131,12 @@ class PaceFold:
         at = np.flatnonzero(counts == len(ranks))
         table = np.empty((3, len(ranks), len(at)))
         for row, (own, *columns) in enumerate(ranks.values()):
-            places = np.minimum(own.searchsorted(at), len(own) - 1)
-            for part, column in enumerate(columns):
-                column.take(places, out=table[part, row])
+            if own.tobytes() != at.tobytes():
+                places = own.searchsorted(at)
+                columns = [column.take(places, mode="clip") for column in columns]
+            table[0, row], table[1, row], table[2, row] = columns
         longest = table[0].max(axis=0)
-        usual = float(np.median(longest)) if len(at) else 0.0
+        usual = float(_median(longest)) if len(at) else 0.0
         plain = longest < overdue_after(usual)  # the others are stalls
         if not plain.any():
             return None
@@ -141,26 +149,32 @@ class PaceFold:
         # A measured step stands for an equal share of the steps in its slice.
         weights = np.repeat(np.diff([0, *at[edges[1:]], self._steps]) / sizes, sizes)
         busy = lengths - blocked
-        typical = np.median(busy, axis=0)
+        ordered, middle = np.sort(busy, axis=0), (len(ranks) - 1) // 2
+        typical = (ordered[middle] + ordered[len(ranks) // 2]) / 2
         beyond = busy - typical
         clipped = beyond.clip(-usual, usual)
         slices = np.add.reduceat(clipped * weights, edges, axis=1)
-        middle = (len(ranks) - 1) // 2
         reference = np.argsort(slices.sum(axis=1))[middle]
         variance = (clipped - clipped[reference]).var(axis=1) * float(weights @ weights)
-        variance[reference] = np.median(np.delete(variance, reference))
-        lag = busy - np.partition(busy, middle, axis=0)[middle]
-        lowest_busy = float(np.quantile(busy @ weights, 0.5, method="lower"))
+        variance[reference] = _median(np.delete(variance, reference))
+        lag = busy - ordered[middle]
+        lowest_busy = float(np.sort(busy @ weights)[middle])
         return Work(
             Spread(ranks, beyond @ weights, slices, variance),
             collecting @ weights,
             len(at),
             np.count_nonzero(lag > 0, axis=1),
-            np.median(lag, axis=1) * self._steps,
+            _median(lag) * self._steps,
             lowest_busy,
             float(lengths.mean(axis=0) @ weights),
             float(blocked.min(axis=0) @ weights),
         )
+
+
+def _median(values: Floats) -> Floats:
+    """Along the last axis. Sorting takes a fraction of `np.median`'s time."""
+    ordered, count = np.sort(values), values.shape[-1]
+    return (ordered[..., (count - 1) // 2] + ordered[..., count // 2]) / 2
 
 
 def _edges(count: int) -> Ints:

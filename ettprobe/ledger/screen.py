@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ettprobe.journal.events import End, Event, Exited, NameType, Process, Rank, Ready, Watching
 from ettprobe.journal.reader import Journal, Rows
 from ettprobe.journal.rows import BEAT, DECLARED_FLOPS, FIRST_NAMED, LAG, OPEN, STEP
-from ettprobe.ledger.spans import Floats, Ints
+from ettprobe.ledger.spans import Floats, Spans, all_of
 
 LONGEST_LIFE_SECONDS = 1e8  # three years
 LATEST_DATE = 2.0**33
@@ -21,6 +21,9 @@ MOST_FLOPS, MOST_TOKENS = 1e24, 1e12  # in one step
 _STEP_FIELDS = ("steps", "step", "optimizer_step")
 _LIMITS: dict[str, tuple[float, float]] = {"rank": (0, MOST_RANKS)}
 _LIMITS |= dict.fromkeys(_STEP_FIELDS, (0, MOST_TOKENS))
+
+_KINDS = 1 << 16
+_TIMED, _OPEN, _COUNT, _FLOPS = range(1, 5)
 
 Mask = NDArray[np.bool_]
 
@@ -37,8 +40,8 @@ class _Kinds(NamedTuple):
     span: Mask
     count: Mask  # type: ignore[assignment]
     gauge: Mask
-    flops: Mask
-    timed: Mask  # both numbers are times
+    free: Mask  # it may hold any numbers
+    role: NDArray[np.uint8]  # else this says which
 
 
 class Screened(Journal):
@@ -51,6 +54,7 @@ class Screened(Journal):
         self.last_record = self.last_row = raw.process.t
         self._raw = raw
         self._absurd: dict[type, int] = {}
+        self.kinds = _tables(())
 
     def rows(self, start: int, count: int) -> Rows:
         return self._raw.rows(start, min(count, self.row_count - start))
@@ -62,6 +66,7 @@ class Screened(Journal):
             self.event_bytes = raw.event_bytes
             for type, events in raw.events.items():
                 self._take(type, events)
+            self.kinds = _tables(tuple(self.names.items()))
             self.damaged_lines = raw.damaged_lines + sum(self._absurd.values())
         known, self.row_count = self.row_count, raw.row_count
         if known < self.row_count:
@@ -75,29 +80,24 @@ class Screened(Journal):
         missing = end.t - max(self.last_row, began.t) if end else 0.0
         return missing if missing > UNWRITTEN_SECONDS else 0.0
 
-    @property
-    def kinds(self) -> _Kinds:
-        return _tables(tuple(self.names.items()))
-
     def holds(self, times: Any, slack: float = SLACK_SECONDS) -> Any:
         """Of one time, or of each in an array."""
         return (times >= self.process.t - SLACK_SECONDS) & (times <= self.last_record + slack)
 
-    def sound_rows(self, kinds: Ints, a: Floats, b: Floats) -> Mask:
-        """Of rows that are no steps."""
-        tables = self.kinds
-        sound: Mask = self.holds(a) & self.holds(b)
-        rest = np.flatnonzero(~tables.timed.take(kinds))
-        sound[rest] = self._sound_untimed(tables, kinds[rest], a[rest], b[rest])
-        return sound
+    def unsound_spans(self, spans: Spans) -> Mask | None:
+        """None if all make sense."""
+        sound = self.holds(spans.starts) & self.holds(spans.ends)
+        return None if all_of(sound) else ~sound
 
-    def _sound_untimed(self, tables: _Kinds, kinds: Ints, a: Floats, b: Floats) -> Mask:
-        """Kinds below the named ones are left to later releases."""
-        most = np.where(tables.flops[kinds], MOST_FLOPS, MOST_TOKENS)
-        counts = tables.count[kinds] & (np.abs(a) <= self.row_count) & (b <= most)
-        opens = (kinds == OPEN) & self.holds(a) & (b < 1 << 16)
-        others = (kinds > LAG) & (kinds < FIRST_NAMED) | tables.gauge[kinds]
-        return (counts | opens) & (b >= 0) | others  # type: ignore[no-any-return]
+    def unsound_others(self, rows: Spans) -> Mask | None:
+        """The same for rows that are neither spans nor steps."""
+        a, b, kinds = rows
+        times = self.process.t - SLACK_SECONDS, self.last_record + SLACK_SECONDS
+        tables = self.kinds
+        limits = _limits(times, self.row_count).take(tables.role.take(kinds), axis=1)
+        sound = (a >= limits[0]) & (a <= limits[1]) & (b >= limits[2]) & (b <= limits[3])
+        sound |= tables.free.take(kinds)
+        return None if all_of(sound) else ~sound
 
     def _take(self, type: type[Event], events: list[Any]) -> None:
         kept = self.events.setdefault(type, [])
@@ -106,10 +106,10 @@ class Screened(Journal):
         earliest, latest = self.process.t - before, self.process.t + LONGEST_LIFE_SECONDS
         numbers = _numbers(type)
         for event in events[len(kept) + self._absurd.get(type, 0) :]:
-            if earliest <= event.t <= latest and (not numbers or _makes_sense(event, numbers)):
+            if earliest <= (t := event.t) <= latest and _makes_sense(event, numbers):
                 kept.append(event)
-                if event.t > self.last_record:
-                    self.last_record = event.t
+                if t > self.last_record:
+                    self.last_record = t
             else:
                 self._absurd[type] = self._absurd.get(type, 0) + 1
 
@@ -129,20 +129,30 @@ class Screened(Journal):
             following = np.minimum.accumulate(np.where(timed & in_order, times, np.inf)[::-1])[::-1]
             sound = timed & (times <= following + SLACK_SECONDS)
             self.last_row = float(times.max(where=sound, initial=self.last_row))
-            if (timed & (in_order | is_gauge)).any():
+            if np.count_nonzero(timed & (in_order | is_gauge)):
                 return
             until, size = start, min(size * 16, 1 << 18)
 
 
 @functools.lru_cache(maxsize=64)  # a job's ranks have the same names
 def _tables(names: tuple[tuple[int, tuple[NameType, str]], ...]) -> _Kinds:
-    tables = _Kinds(*np.zeros((len(_Kinds._fields), 1 << 16), bool))
+    span, count, gauge, free = np.zeros((4, _KINDS), bool)
+    tables = _Kinds(span, count, gauge, free, np.zeros(_KINDS, np.uint8))
     for kind, (type, name) in names:
-        getattr(tables, type)[kind % (1 << 16)] = True
-        tables.flops[kind % (1 << 16)] = name.startswith(DECLARED_FLOPS)
-    tables.timed[:] = tables.span
-    tables.timed[[LAG, BEAT]] = True
+        if LAG < kind < _KINDS:
+            getattr(tables, type)[kind] = True
+            if type == "count":
+                tables.role[kind] = _FLOPS if name.startswith(DECLARED_FLOPS) else _COUNT
+    free[:] = gauge
+    free[LAG + 1 : FIRST_NAMED] = True  # left to later releases
+    tables.role[[LAG, BEAT, OPEN]] = _TIMED, _TIMED, _OPEN
     return tables
+
+
+def _limits(times: tuple[float, float], rows: int) -> Floats:
+    """The least and the most of `a`, and of `b`, by role. An unknown kind allows none."""
+    counts = [(-rows, rows, 0, most) for most in (MOST_TOKENS, MOST_FLOPS)]
+    return np.array([(1, 0, 1, 0), (*times, *times), (*times, 0, _KINDS - 1), *counts]).T
 
 
 @functools.cache

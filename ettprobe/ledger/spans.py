@@ -9,6 +9,11 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 
 
+def all_of(mask: NDArray[np.bool_]) -> bool:
+    """A third of the time of `mask.all()`, which a large report calls a million times."""
+    return bool(np.count_nonzero(mask) == len(mask))
+
+
 class Spans(NamedTuple):
     starts: Floats
     ends: Floats
@@ -33,10 +38,20 @@ class Spans(NamedTuple):
             np.maximum(self.starts, start), np.minimum(self.ends, end), self.kinds
         ).lasting()
 
+    def between(self, start: float, end: float) -> "Spans":
+        """`clip` for flat spans, without looking at each."""
+        if not len(self.kinds) or end <= max(start, self.starts[0]):
+            return NONE
+        if start <= self.starts[0] and self.ends[-1] <= end:
+            return self
+        low, high = self.ends.searchsorted(start, "right"), self.starts.searchsorted(end)
+        starts, ends, kinds = self.where(slice(low, high))
+        return Spans(np.maximum(starts, start), np.minimum(ends, end), kinds)
+
     def lasting(self) -> "Spans":
         """Those that take any time."""
         keep = self.ends > self.starts
-        return self if keep.all() else self.where(keep)
+        return self if all_of(keep) else self.where(keep)
 
     def covered(self, times: Floats) -> Floats:
         """Of flat spans: how many seconds they cover up to each time."""
@@ -47,16 +62,20 @@ class Spans(NamedTuple):
         edges = np.column_stack((self.starts, self.ends)).ravel()
         return np.interp(times, edges, np.column_stack((total - lengths, total)).ravel())
 
-    def distinct_kinds(self) -> list[int]:
-        """Most are of one kind, so only the others are counted."""
+    def by_kind(self) -> dict[int, tuple[Floats, Floats]]:
+        """Starts and ends, lowest kind first. Most are of one kind, so the others are set aside."""
         if not len(self.kinds):
-            return []
-        common = int(self.kinds[len(self.kinds) // 2])
-        others = self.kinds[self.kinds != common]
-        return sorted([common, *np.bincount(others).nonzero()[0].tolist()])
-
-    def total(self, kind: int) -> float:
-        return float((self.ends - self.starts)[self.kinds == kind].sum())
+            return {}
+        some = self.kinds[:: len(self.kinds) // 5 + 1].tolist()
+        common = max(some, key=some.count)
+        is_common = self.kinds == common
+        if not len(rare := (~is_common).nonzero()[0]):
+            return {common: (self.starts, self.ends)}
+        found, kinds = {common: (self.starts[is_common], self.ends[is_common])}, self.kinds[rare]
+        for kind in np.bincount(kinds).nonzero()[0].tolist():
+            at = rare[kinds == kind]
+            found[kind] = self.starts[at], self.ends[at]
+        return dict(sorted(found.items()))
 
     def totals(self) -> dict[int, float]:
         sums = np.bincount(self.kinds, self.ends - self.starts)
@@ -78,7 +97,7 @@ def flatten(spans: Spans) -> Spans:
     Spans come in the order in which they ended, so of two that start together the first is inner.
     """
     spans = spans.lasting()
-    if (spans.starts[1:] >= spans.ends[:-1]).all():
+    if all_of(spans.starts[1:] >= spans.ends[:-1]):
         return spans
     spans = spans.where(slice(None, None, -1))
     starts, ends, kinds = spans.where(np.argsort(spans.starts, kind="stable"))
