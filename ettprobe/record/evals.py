@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import time
 import weakref
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 if TYPE_CHECKING:
     from ettprobe.record.recorder import Recorder, Span
@@ -33,8 +34,7 @@ class Source:
         self.trains = False
 
 
-@dataclass
-class _Draws:
+class _Draws(msgspec.Struct):
     """One pass, or a part of one, over a source."""
 
     source: Source
@@ -53,14 +53,13 @@ class _Draws:
         return self.exhausted + (each if self.first_work < each / 4 else 0.0)
 
 
-@dataclass
-class _Candidate:
+class _Candidate(msgspec.Struct):
     start: float
     work: Any
     span: Span | None = None  # none until it is likely: a kill leaves an open span in the journal
     switched: bool = False  # a module was put in eval mode
     module: Any = None  # a weak reference to that module
-    draws: list[_Draws] = field(default_factory=list)
+    draws: list[_Draws] = msgspec.field(default_factory=list)
 
     def batches(self) -> int:
         """Those that can be validation."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import math
 import signal
-import statistics
 import sys
 import threading
 import time
@@ -20,6 +19,7 @@ from ettprobe.journal.rows import FIXED_SPANS
 from ettprobe.journal.stall_events import Going, Limits, Standing
 from ettprobe.journal.writer import TICK_SECONDS
 from ettprobe.record import dumps, guard, loops, stacks
+from ettprobe.record.lengths import Lengths
 
 if TYPE_CHECKING:
     from ettprobe.record.recorder import Recorder
@@ -53,8 +53,7 @@ class Sentinel:
         self._entered: dict[int, tuple[int, int]] = {}  # by kind: in which step, and the streak
         self._loop = pulse.Loop()
         self._left_at = -1  # in steps: when the training thread was found outside the loop
-        self._step = 0, recorder.began  # the latest, and when it ended
-        self._lengths: deque[float] = deque(maxlen=9)
+        self._lengths = Lengths()
         self._patience = stall_events.OVERDUE_SECONDS
         self._idle = 0.0
         self._wait = _Wait(recorder)
@@ -89,14 +88,19 @@ class Sentinel:
 
     def _phase_changed(self, entered: int | None) -> None:
         """On the training thread, as C code may hold the GIL from here on."""
-        if entered == FIXED_SPANS["first_batch"]:
-            self._changes += 1
-        elif entered is not None and entered not in _ACTIVITY_OF:
+        if entered is None:
+            keeps_stepping = True
+        elif entered in _ACTIVITY_OF:
+            self._changes += entered == FIXED_SPANS["first_batch"]
+            keeps_stepping = False
+        else:
             steps = self._recorder.steps
             last, streak = self._entered.get(entered, (-2, 0))
             if last != steps:
-                self._entered[entered] = steps, streak + 1 if last == steps - 1 else 1
-        if self._activity != self._doing():
+                streak = streak + 1 if last == steps - 1 else 1
+                self._entered[entered] = steps, streak
+            keeps_stepping = streak >= STEPS_IN_A_ROW
+        if not (keeps_stepping and self._activity == "step") and self._activity != self._doing():
             self._publish()
 
     def _doing(self) -> str:
@@ -163,16 +167,12 @@ class Sentinel:
             self._recorder.journal.event(Limits(time.monotonic(), limits))
 
     def _follow_steps(self) -> bool:
-        steps, end = self._recorder.steps, self._recorder.step_end
-        before, self._step = self._step, (steps, end)
-        moved = steps != before[0]
-        if moved:
-            if before[0]:
-                self._lengths.append((end - before[1]) / (steps - before[0]))
-            self._wait.end(end)
+        lengths = self._lengths
+        if moved := lengths.follow(self._recorder.steps, self._recorder.step_end):
+            self._wait.end(lengths.step_end)
             self._wait = _Wait(self._recorder, self._wait.written)
-        overdue = stall_events.overdue_after(statistics.median_low(self._lengths or [0.0]))
-        if steps and not self._lengths:  # nothing says yet how long a step is
+        overdue = stall_events.overdue_after(lengths.usual())
+        if lengths.steps and not lengths.recent:  # nothing says yet how long a step is
             overdue = max(overdue, stall_events.OVERDUE_FACTOR * self._recorder.first_step_seconds)
         self._patience = min(overdue, self._limits.get("step", math.inf) / 2)
         return moved

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import statistics
 import time
-from collections import Counter, deque
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from ettprobe.journal.events import Stack
@@ -12,6 +11,7 @@ from ettprobe.journal.rows import OPEN, ROW
 from ettprobe.journal.writer import TICK_SECONDS
 from ettprobe.record import guard, stacks
 from ettprobe.record.headline import Headline
+from ettprobe.record.lengths import Lengths
 
 if TYPE_CHECKING:
     from ettprobe.record.recorder import Recorder
@@ -25,8 +25,7 @@ class Watch:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._announced: set[tuple[int, float]] = set()
-        self._steps, self._step_end = 0, 0.0
-        self._lengths: deque[float] = deque(maxlen=9)
+        self._lengths = Lengths()
         self._stacks: Counter[stacks.Frames] = Counter()
         self._samples = 0
 
@@ -39,7 +38,8 @@ class Watch:
             self._announce({(span.kind, span.start) for span in inner}, now)
             self._recorder.part(Headline).fetch(now)
             self._follow_steps()
-            if self._steps and not inner and now - self._step_end > self._usual():
+            lengths = self._lengths
+            if lengths.steps and not inner and now - lengths.step_end > lengths.usual():
                 self._sample()
         except Exception as error:
             guard.fail("stall", error)
@@ -51,18 +51,13 @@ class Watch:
             self._recorder.rows.extend(ROW.pack(OPEN, start, kind))
         self._announced = spans
 
-    def _usual(self) -> float:
-        return statistics.median_low(self._lengths) if self._lengths else 0.0
-
     def _follow_steps(self) -> None:
         steps, step_end = self._recorder.steps, self._recorder.step_end
-        if steps != self._steps:
+        if steps != self._lengths.steps:
             self._write_stack()
             self._stacks.clear()
             self._samples = 0
-            if self._steps:
-                self._lengths.append((step_end - self._step_end) / (steps - self._steps))
-        self._steps, self._step_end = steps, step_end
+        self._lengths.follow(steps, step_end)
 
     def _sample(self) -> None:
         if stack := stacks.of_thread(self._recorder.thread):
@@ -73,13 +68,13 @@ class Watch:
                 self._write_stack()
 
     def _write_stack(self) -> None:
-        if self._samples < max(MIN_SAMPLES, self._usual() / TICK_SECONDS):
+        if self._samples < max(MIN_SAMPLES, self._lengths.usual() / TICK_SECONDS):
             return
         stack, same = self._stacks.most_common(1)[0]
         self._recorder.journal.event(
             Stack(
                 t=time.monotonic(),
-                steps=self._steps,
+                steps=self._lengths.steps,
                 samples=self._samples,
                 same=same,
                 frames=stacks.lines(stack),
