@@ -70,8 +70,8 @@ class FlopMeter:
         self._step = Step()
         self._set_aside: Step | None = None
         self._capture: Work | None = None
-        self._busy = True  # if not, `start` and `finish` have nothing to do
-        self._countdown = 0  # of the steps until one that is counted, or that ends a doze
+        self.busy = True
+        self.due = 0  # the step after this many is counted, or ends a doze
         self._next_counted = 0
         self._setup_calls = 0
         self._last: Mapping[str, float] = {}
@@ -82,19 +82,16 @@ class FlopMeter:
         active = kernels.listener = self
 
     def start(self) -> None:
-        if self._busy:
-            try:
-                self._start()
-            except Exception as error:
-                self.fail(error)
+        try:
+            self._start()
+        except Exception as error:
+            self.fail(error)
 
     def finish(self) -> Mapping[str, float]:
-        self._countdown -= 1
-        if self._busy or not self._countdown:
-            try:
-                self._finish()
-            except Exception as error:
-                self.fail(error)
+        try:
+            self._finish()
+        except Exception as error:
+            self.fail(error)
         return self._last
 
     def mark(self) -> Any:
@@ -120,7 +117,7 @@ class FlopMeter:
 
     def close(self) -> None:
         global active
-        self._busy, self._countdown = False, -1
+        self.busy, self.due = False, 0
         self._follow_backwards(False)
         if active is self:
             active = None
@@ -154,7 +151,7 @@ class FlopMeter:
         if self._capture is not None:
             self._capture.merge(work)
             return
-        self._busy = True
+        self.busy = True
         graphs = self._step.graphs
         graphs[work] = graphs.get(work, 0) + 1
         if len(graphs) > MAX_GRAPHS:
@@ -163,7 +160,7 @@ class FlopMeter:
     def recount(self) -> None:
         if self._recorder.steps and self._capture is None and self.owns_thread():
             self._eager.schedule.surprised()
-            self._busy = True
+            self.busy = True
             if self._eager.schedule.learning and self._eager.outlining and not self._step.outline:
                 self._eager.count()
 
@@ -194,18 +191,20 @@ class FlopMeter:
             # What was counted stays, since it tells the precision.
             self._last = {name: n for name, n in self._last.items() if name != rows.SLOWED}
             self.close()
+            self.due = self._recorder.steps + 1  # to hand it over
             return
         if self._recorder.trained:
             self._set_aside = None
         elif self._step.eager or self._step.graphs:
             self._set_aside = self._step
         self._step = Step()
-        if self._countdown <= 0 and (self._recorder.trained or self._setup_calls < SETUP_CALLS):
-            if self._recorder.steps >= self._next_counted:
+        steps = self._recorder.steps
+        if self.due <= steps and (self._recorder.trained or self._setup_calls < SETUP_CALLS):
+            if steps >= self._next_counted:
                 self._eager.count()
             else:
                 self._eager.wake()
-                self._countdown = self._next_counted - self._recorder.steps
+                self.due = self._next_counted
             self._follow_backwards(True)
 
     def _follow_backwards(self, follow: bool) -> None:
@@ -223,6 +222,7 @@ class FlopMeter:
 
     def _finish(self) -> None:
         if active is not self:
+            self.busy = False
             return
         step, eager = self._step, self._eager
         counted, outlined = eager.counting, eager.outlining
@@ -231,21 +231,21 @@ class FlopMeter:
             self._settle(step, result, counted)
         if counted or eager.schedule.learning or outlined != eager.outlining:
             self._plan(counted)
-        # An idle `finish` repeats the latest counts, so they must be those of an unwatched step.
-        self._busy = outlined or bool(step.graphs) or self._countdown <= 0
-        if not self._busy:
+        # Idle steps repeat the latest counts, so they must be those of an unwatched step.
+        self.busy = outlined or bool(step.graphs) or self.due <= self._recorder.steps + 1
+        if not self.busy:
             self._step = Step()
 
     def _plan(self, counted: bool) -> None:
         eager, steps = self._eager, self._recorder.steps + 1
         if counted or eager.schedule.learning:
             self._next_counted = steps + eager.schedule.steps_to_next(steps)
-        self._countdown = self._next_counted - steps
+        self.due = self._next_counted
         eager.counting = False
-        if self._countdown > 0:
+        if self.due > steps:
             eager.rest()
         if eager.dozing:
-            self._countdown = min(self._countdown, eager.schedule.unwatched)
+            self.due = min(self.due, steps + eager.schedule.unwatched)
         self._follow_backwards(eager.outlining)
 
     def _settle(self, step: Step, result: Result, counted: bool) -> None:

@@ -95,8 +95,10 @@ def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
             except ValueError:  # called from C, at the top of a thread
                 caller = _getframe(1).f_code
             updates = recorder.updates
-            is_plain = caller is _plain_caller and optimizer is updates.lead_ref()
-            if is_plain or _is_outermost(_getframe(1), caller, optimizer is updates.lead):
+            lead = updates.lead_ref
+            if caller is _plain_caller and optimizer is lead():
+                updates.lead_updated()
+            elif _is_outermost(_getframe(1), caller, optimizer is lead()):
                 updates.updated(optimizer, in_backward)
         except Exception as error:
             guard.fail(PART, error)
@@ -163,14 +165,14 @@ def _updated_in_compiled_code(recorder: Recorder, optimizer: Any) -> None:
     recorder.updates.updated(optimizer)
 
 
-def _scaling(recorder: Recorder, args: Arguments, kwargs: Keywords) -> tuple[Any, int]:
-    return patch.argument(args, kwargs, 1, "optimizer"), recorder.updates.count
+def _scaling(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Any:
+    recorder.updates.happened = False
+    return patch.argument(args, kwargs, 1, "optimizer")
 
 
-def _scaled(recorder: Recorder, token: Any, result: Any, error: BaseException | None) -> None:
+def _scaled(recorder: Recorder, optimizer: Any, result: Any, error: BaseException | None) -> None:
     """An update skipped for an overflow is a step, as with a fused optimizer and to the trainer."""
-    optimizer, count = token
-    if error is None and count == recorder.updates.count:
+    if error is None and not recorder.updates.happened:
         # The scaler may have been given a wrapper, and the hooks see the optimizer inside it.
         groups = getattr(optimizer, "param_groups", None)
         inner = (one for one in recorder.updates.optimizers() if one.param_groups is groups)

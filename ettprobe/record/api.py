@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from collections.abc import Iterator
 
 from ettprobe.record import current, guard
 from ettprobe.record.guard import guarded
 
+TYPE_CHECKING = False  # `typing` would be half of `import ettprobe`
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any, TypeVar, overload
+
     from ettprobe.record.recorder import Recorder
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+    T = TypeVar("T")
+    F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Block:
@@ -29,7 +32,7 @@ class Block:
         raise NotImplementedError
 
     def __call__(self, function: F) -> F:
-        import inspect  # late: it would be a third of `import ettprobe`
+        import inspect  # late: it would double `import ettprobe`
 
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("ettprobe cannot decorate a generator: use `with` inside it")
@@ -46,7 +49,7 @@ class Block:
             with self:
                 return function(*args, **kwargs)
 
-        return cast(F, await_in_block if inspect.iscoroutinefunction(function) else call_in_block)
+        return await_in_block if inspect.iscoroutinefunction(function) else call_in_block  # type: ignore[return-value]
 
 
 class _Step(Block):
@@ -63,7 +66,7 @@ class _Step(Block):
                     recorder.step_declared()
                 clock = recorder.clock
                 recorder.step_start = clock()
-                if recorder.meter is not None:
+                if recorder.meter is not None and recorder.meter.busy:
                     recorder.meter.start()
             except Exception as error:
                 guard.fail("steps", error)
@@ -85,10 +88,14 @@ class _Step(Block):
 _STEP = _Step()
 
 
-@overload
-def step() -> Block: ...
-@overload
-def step(function: F, /) -> F: ...
+if TYPE_CHECKING:
+
+    @overload
+    def step() -> Block: ...
+    @overload
+    def step(function: F, /) -> F: ...
+
+
 def step(function: Any = None, /) -> Any:
     """A block or decorator that marks one training step, and turns step detection off."""
     if function is None:
@@ -120,11 +127,14 @@ class _Phase(Block):
                 guard.fail("phases", fault)
 
 
+_phase_named = functools.lru_cache(maxsize=256, typed=True)(_Phase)
+
+
 def phase(name: str) -> Block:
     """A block or decorator whose time goes to `name`: a category, an init stage or any word."""
     if not isinstance(name, str):
         raise TypeError('ettprobe.phase() takes a name, as in ettprobe.phase("eval")')
-    return contextlib.nullcontext() if current.tracing() else _Phase(name)  # type: ignore[return-value]
+    return contextlib.nullcontext() if current.tracing() else _phase_named(name)  # type: ignore[return-value]
 
 
 def count(*, tokens: float = 0, samples: float = 0, flops: float = 0) -> None:
@@ -137,7 +147,7 @@ def count(*, tokens: float = 0, samples: float = 0, flops: float = 0) -> None:
         guard.fail("counts", error)
 
 
-class Batches(Generic[T]):
+class Batches(Iterator["T"]):
     """An iterable whose waits are timed. It can be iterated as often as its source."""
 
     def __init__(self, source: Iterable[T]) -> None:
@@ -158,7 +168,7 @@ class Batches(Generic[T]):
         return next(self._timed or iter(self))
 
     def __len__(self) -> int:
-        return len(cast(Any, self._source))
+        return len(self._source)  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -166,7 +176,7 @@ class Batches(Generic[T]):
         return getattr(self._source, name)
 
 
-class _Timed(Generic[T]):
+class _Timed(Iterator["T"]):
     def __init__(self, iterator: Iterator[T]) -> None:
         self._iterator = iterator
 

@@ -19,12 +19,12 @@ class Counts:
         self._last_inferred: Mapping[str, float] = {}
 
     def add(self, name: str, amount: float, steps: int, in_block: bool) -> None:
-        if not self._given:
-            self.in_use = True
-            # A loop whose first step had no count, and counts right after it, counts each step
-            # after its update.
-            self._trailing = steps == 1 and not in_block
         if name not in self._given:
+            if not self._given:
+                self.in_use = True
+                # A loop whose first step had no count, and counts right after it, counts each step
+                # after its update.
+                self._trailing = steps == 1 and not in_block
             self._given.add(name)
             self._stop_inferring(name, steps)
         self._declared[name] = self._declared.get(name, 0) + amount
@@ -43,7 +43,8 @@ class Counts:
         if declared != self._last_declared:
             self._write_declared(declared, step - self._trailing)
         if self._inferred or self._last_inferred:
-            self._write_changes(self._last_inferred, self._inferred, step)
+            if self._inferred != self._last_inferred:
+                self._write_changes(self._last_inferred, self._inferred, step)
             self._last_inferred, self._inferred = self._inferred, {}
 
     def write_measured(self, work: Mapping[str, float], step: int) -> None:

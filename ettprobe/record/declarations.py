@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import time
+from collections import defaultdict
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -45,11 +46,11 @@ class Declarations:
         self.declares_flops = False
         self._recorder = recorder
         self._names: dict[str, str] = {}
-        self._phases: dict[int, list[_Phase]] = {}  # by thread
+        self._phases: defaultdict[int, list[_Phase]] = defaultdict(list)  # by thread
 
     def enter_phase(self, name: str) -> None:
         recorder, thread, phase = self._recorder, get_ident(), _Phase(name)
-        self._phases.setdefault(thread, []).append(phase)
+        self._phases[thread].append(phase)
         if thread == recorder.thread and len(recorder.open) < MAX_DEPTH:
             if name in _END_EVAL:
                 recorder.evals.close()
@@ -62,7 +63,11 @@ class Declarations:
             phase.background_saves = recorder.saves.in_background
 
     def leave_phase(self, name: str, ok: bool) -> None:
-        recorder, phase = self._recorder, self._pop(name)
+        recorder, thread = self._recorder, get_ident()
+        phases = self._phases[thread]
+        phase = phases.pop() if phases and phases[-1].name == name else _take(phases, name)
+        if not phases and thread != recorder.thread:
+            del self._phases[thread]
         if phase is None:
             return  # the recording began inside it
         if phase.span is not None:
@@ -127,18 +132,13 @@ class Declarations:
         self._names[name] = clean(name, 100) or "(unnamed)"
         return self._names[name]
 
-    def _pop(self, name: str) -> _Phase | None:
-        """The innermost of that name: generators can leave phases out of order."""
-        thread = get_ident()
-        phases = self._phases.get(thread, [])
-        index = len(phases) - 1
-        while index >= 0 and phases[index].name != name:
-            index -= 1
-        if index < 0:
-            return None
-        if len(phases) == 1:
-            del self._phases[thread]
-        return phases.pop(index)
+
+def _take(phases: list[_Phase], name: str) -> _Phase | None:
+    """The innermost of that name: generators can leave phases out of order."""
+    for index in reversed(range(len(phases))):
+        if phases[index].name == name:
+            return phases.pop(index)
+    return None
 
 
 def _number(name: str, amount: Any) -> float:

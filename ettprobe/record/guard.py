@@ -6,16 +6,18 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from ettprobe.record import current
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Concatenate, ParamSpec, TypeVar
+
     from ettprobe.record.recorder import Recorder
 
-P = ParamSpec("P")
-T = TypeVar("T")
+    P = ParamSpec("P")
+    T = TypeVar("T")
 
 broken: dict[str, str] = {}
 _said: set[str] = set()
@@ -35,7 +37,7 @@ def pass_on_signal(error: Exception) -> None:
     Python gives a handler the frame that it interrupts, which tells it from any other callee.
     """
     import itertools
-    import traceback  # late: it would be a third of `import ettprobe`
+    import traceback  # late: it would double `import ettprobe`
 
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     for interrupted, frame in itertools.pairwise(frames):

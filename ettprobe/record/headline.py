@@ -35,6 +35,7 @@ class Headline:
         self._recorder = recorder
         self._path: Path | None = None
         self._due = 0.0
+        self._version = 0, 0  # of the file last read
 
     def fetch(self, now: float) -> None:
         import msgspec
@@ -49,7 +50,11 @@ class Headline:
             if self.asked:
                 self.asked = False
                 self._path.with_suffix(ASKED).touch()
-            data = self._path.read_bytes()
+            # After each call to the system, this thread has to win the GIL from the trainer.
+            status = self._path.stat()
+            if (version := (status.st_ino, status.st_mtime_ns)) == self._version:
+                return
+            data, self._version = self._path.read_bytes(), version
             as_of, figures = msgspec.json.decode(data, type=tuple[float, dict[str, float]])
         except (OSError, msgspec.DecodeError):
             return  # the monitor has none yet

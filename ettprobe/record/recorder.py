@@ -23,6 +23,9 @@ T = TypeVar("T")
 
 # A step this long after the last write is written at once, so that a kill loses none that matter.
 WRITE_AFTER_SECONDS = 0.05
+# Shorter steps wait for the writer's tick. Such a loop takes the GIL back so fast that a thread
+# which wants it is woken in vain hundreds of times.
+MIN_WAKING_SECONDS = 0.001
 
 _pack = ROW.pack
 _DATA_WAIT = FIXED_SPANS["data_wait"]
@@ -30,6 +33,9 @@ _DATA_WAIT = FIXED_SPANS["data_wait"]
 
 class Meter(Protocol):
     """Measures the work in each step. The recorder calls it on the training thread."""
+
+    busy: bool  # if not, `start` has nothing to do, and `finish` only as step `due` ends
+    due: int  # counted from 1
 
     def start(self) -> None:
         """A step starts now. Before the first step this is said again whenever its start moves."""
@@ -183,7 +189,7 @@ class Recorder:
         """The next detected step starts now."""
         if not self.declared:
             self.step_start = self.clock()
-            if self.meter is not None:
+            if self.meter is not None and self.meter.busy:
                 self.meter.start()
 
     def next_model_began(self, at: float) -> None:
@@ -238,31 +244,37 @@ class Recorder:
             clock = self.clock  # called as an attribute, it is first looked for as a method
             self.complete_step(clock() if at is None else max(at, self.step_start))
             self.step_start = self.step_end
-            if self.meter is not None:
+            if self.meter is not None and self.meter.busy:
                 self.meter.start()
 
     def complete_step(self, end: float) -> None:
+        steps, meter = self.steps + 1, self.meter
         if self.open:
             self._cut_open_spans(end)
-        if self.meter is not None:
-            work = self.meter.finish()
+        if meter is not None and (meter.busy or meter.due == steps):
+            work = meter.finish()
             if work is not self.counts.last_measured:
                 self.counts.write_measured(work, self.steps)
         if self.counts.in_use:
             self.counts.write_declared(self.steps)
         self.rows.extend(_pack(STEP, self.step_start, end))
-        self.steps += 1
-        self.step_end = end
-        if self.steps == self.turn_at and self.on_turn is not None:
+        self.steps = steps
+        before, self.step_end = self.step_end, end
+        if steps == self.turn_at and self.on_turn is not None:
             self.on_turn()
         if end >= self._write_at:
-            self._write_at = end + WRITE_AFTER_SECONDS
-            if self.steps == 1:
-                self.first_step_seconds = end - self.step_start
-            self._shed()
-            self.saves.step_ended()
-            for listener in self.on_step:
-                listener()
+            self._attend(end, before)
+
+    def _attend(self, end: float, end_before: float) -> None:
+        """What is too dear to do after each step of a fast loop."""
+        self._write_at = end + WRITE_AFTER_SECONDS
+        if self.steps == 1:
+            self.first_step_seconds = end - self.step_start
+        self._shed()
+        self.saves.step_ended()
+        for listener in self.on_step:
+            listener()
+        if self.steps == 1 or end - end_before >= MIN_WAKING_SECONDS:
             self.journal.wake()
 
     def _cut_open_spans(self, end: float) -> None:
@@ -276,3 +288,5 @@ class Recorder:
     def _shed(self) -> None:
         if self.journal.shed():
             self.counts.forget()
+            if self.meter is not None:
+                self.meter.busy = True  # so that it says its counts again

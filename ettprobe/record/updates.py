@@ -42,7 +42,7 @@ class Updates:
         self.any_optimizer = False
         self.in_capture = False  # the CUDA graph being captured holds a step
         self.ignoring = 0  # inside calls that step an optimizer only to give it a state
-        self.count = 0  # of the updates by any optimizer
+        self.happened = False  # any optimizer has updated since this was last cleared
         self.preparing = -1  # the count of backwards when a new model was built
         self.prepared = 0.0  # when its set-up last showed
         self.trained = Trained()
@@ -81,12 +81,11 @@ class Updates:
             self.preparing, self.prepared = recorder.backwards, recorder.clock()
 
     def updated(self, optimizer: Any, in_backward: Callable[[], bool] = bool) -> None:
-        self.count += 1
-        if self.ignoring:
+        if optimizer is self.lead_ref():
+            self.lead_updated()
             return
-        lead = self.lead_ref
-        if optimizer is lead():
-            self._step(self._source)
+        self.happened = True
+        if self.ignoring:
             return
         self.any_optimizer = True
         if in_backward():  # asked only now, to keep the lead's path short
@@ -96,6 +95,24 @@ class Updates:
         elif has_gradients(optimizer):
             self._updated_with_no_backward(self._know(optimizer))
 
+    def lead_updated(self) -> None:
+        """Or a backward has ended that stands in for it."""
+        self.happened = True
+        if self.ignoring:
+            return
+        recorder = self._recorder
+        if self._blind:
+            recorder.backward()
+        if self._waiting:
+            self._end_waiting()
+        if self._rollback is not None:
+            recorder.journal.event(self._rollback)
+            self._rollback = None
+        if recorder.capturing:
+            self.in_capture = True
+        else:
+            recorder.detected_step(self._source)
+
     def updated_in_backward(self) -> None:
         self.any_optimizer = self._inside_backward = True
 
@@ -104,7 +121,8 @@ class Updates:
         inside, self._inside_backward = self._inside_backward, False
         if self.lead_ref() is None and (inside or not self.any_optimizer):
             self._counted_backward = self._recorder.backwards
-            self._step("optimizer in backward" if inside else "backward")
+            self._source = "optimizer in backward" if inside else "backward"
+            self.lead_updated()
 
     def restored(self, optimizer: Any, read_step: Callable[[], int | None]) -> None:
         """An optimizer is given a state. Mid-training, only a checkpoint's can be a rollback."""
@@ -148,7 +166,7 @@ class Updates:
             return
         self._elect(known)
         if self._counted_backward != recorder.backwards:
-            self._step(self._source)
+            self.lead_updated()
 
     def _wait(self, known: _Known) -> None:
         if self._recorder.capturing:
@@ -180,20 +198,6 @@ class Updates:
                 recorder.journal.event(NewModel(time.monotonic(), recorder.steps))
             if known.built_at == recorder.steps:
                 recorder.next_model_began(self.prepared)
-
-    def _step(self, source: str) -> None:
-        recorder = self._recorder
-        if self._blind:
-            recorder.backward()
-        if self._waiting:
-            self._end_waiting()
-        if self._rollback is not None:
-            recorder.journal.event(self._rollback)
-            self._rollback = None
-        if recorder.capturing:
-            self.in_capture = True
-        else:
-            recorder.detected_step(source)
 
     def _end_waiting(self) -> None:
         for known in self._waiting:

@@ -38,6 +38,7 @@ class _Progress:
     def __init__(self, recorder: Recorder) -> None:
         self.tokens_seen = 0  # by the Trainer's own count, over all ranks
         self.token_share = 0.0  # this rank's part of that count, if it leaves padding out
+        self.main_input: tuple[str, float] | None = None  # its name, and this rank's share of it
 
 
 def _training(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Bracket:
@@ -50,6 +51,7 @@ def _training(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Bracket:
 def _train_begins(recorder: Recorder, args: Arguments, kwargs: Keywords) -> None:
     state, progress = patch.argument(args, kwargs, 2, "state"), recorder.part(_Progress)
     progress.tokens_seen, progress.token_share = state.num_input_tokens_seen, 0.0
+    progress.main_input = None
     # Each `train()` starts from a new state, unless it has loaded one.
     HUGGING_FACE.training_begins(recorder, state.global_step, loaded=True)
     HUGGING_FACE.drive(recorder)
@@ -76,30 +78,33 @@ def _drawing(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Bracket:
 
 def _count(recorder: Recorder, trainer: Any, batches: list[Any]) -> None:
     """As the Trainer does: samples and tokens are the rows and the elements of the main input."""
-    name = getattr(trainer.model, "main_input_name", "input_ids")
-    inputs = [batch.get(name) if isinstance(batch, Mapping) else None for batch in batches]
-    shapes = [one.shape for one in inputs if isinstance(one, sys.modules["torch"].Tensor)]
-    if len(shapes) < len(batches) or not all(shapes):
-        return
-    share = _share(trainer)
-    # Without padding, all of a batch's samples are in one row.
-    if not any("position_ids" in batch and "attention_mask" not in batch for batch in batches):
-        HUGGING_FACE.count(recorder, SAMPLES, share * sum(shape[0] for shape in shapes))
+    progress = recorder.part(_Progress)
+    name, share = progress.main_input = progress.main_input or _main_input(trainer)
+    rows, elements, packed = 0, 0, False
+    for batch in batches:
+        main = batch.get(name) if isinstance(batch, Mapping) else None
+        if not isinstance(main, sys.modules["torch"].Tensor) or not (shape := main.shape):
+            return
+        rows, elements = rows + shape[0], elements + shape.numel()
+        # Without padding, all of a batch's samples are in one row.
+        packed = packed or ("position_ids" in batch and "attention_mask" not in batch)
+    if not packed:
+        HUGGING_FACE.count(recorder, SAMPLES, share * rows)
     if name != "input_ids":
         return  # pixels or audio
     if trainer.args.include_num_input_tokens_seen == "non_padding":
-        recorder.part(_Progress).token_share = share / trainer.args.world_size
+        progress.token_share = share / trainer.args.world_size
     else:
-        HUGGING_FACE.count(recorder, TOKENS, share * sum(shape.numel() for shape in shapes))
+        HUGGING_FACE.count(recorder, TOKENS, share * elements)
 
 
-def _share(trainer: Any) -> float:
-    """Of a batch, which tensor-, context- and sequence-parallel ranks have in common."""
+def _main_input(trainer: Any) -> tuple[str, float]:
+    """Tensor-, context- and sequence-parallel ranks have a batch in common."""
     share = 1.0
     for size in ("get_tp_size", "get_cp_size", "get_sp_size"):
         if hasattr(trainer, size):  # each came with its kind of parallelism
             share /= getattr(trainer, size)()
-    return share
+    return getattr(trainer.model, "main_input_name", "input_ids"), share
 
 
 def _saving(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Bracket:
