@@ -5,6 +5,8 @@ the median of the rounds, less that of the same loop with no tool.
 """
 
 import argparse
+import functools
+import importlib.util
 import json
 import statistics
 import subprocess
@@ -16,6 +18,8 @@ from pathlib import Path
 from common import ETTPROBE, free_port
 
 SECONDS, BATCHES = 0.25, 5  # each longer than a tick of any background thread
+TURN = 200  # steps
+OPTIMIZERS = "torch.optim.optimizer"
 
 
 def empty(steps):
@@ -72,22 +76,29 @@ def step_and_batches(steps):
             pass
 
 
-_trainer = []
-
-
-def trainer():
+@functools.cache
+def trainer(hookable=True):
     """A forward and an update that do nothing, so that only the hooks on them cost anything."""
     import torch
 
-    class Idle(torch.optim.Optimizer):
+    # A second copy of torch's module has hooks of its own, which no tool knows of.
+    names = vars(sys.modules[OPTIMIZERS]) if hookable else unhooked_optimizers()
+
+    class Idle(names["Optimizer"]):
         def step(self):
             pass
 
-    if not _trainer:
-        weight = torch.ones(1, requires_grad=True)
-        _trainer.extend((torch.nn.Identity(), Idle([weight], {}), weight))
-        weight.sum().backward()
-    return _trainer
+    weight = torch.ones(1, requires_grad=True)
+    parts = torch.nn.Identity(), Idle([weight], {}), weight
+    weight.sum().backward()
+    return parts
+
+
+def unhooked_optimizers():
+    spec = sys.modules[OPTIMIZERS].__spec__
+    copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return vars(copy)
 
 
 def update(steps):
@@ -97,20 +108,23 @@ def update(steps):
         optimizer.step()
 
 
-def control(steps):
-    """Most of what torch does in an update. No tool hooks it, so it shows the machine's drift."""
-    import torch
-
+def unhooked_update(steps):
+    model, optimizer, batch = trainer(hookable=False)
     for _ in range(steps):
-        with torch.autograd.profiler.record_function("Optimizer.step#Idle.step"):
-            pass
+        model(batch)
+        optimizer.step()
+
+
+@functools.cache
+def started_traceml():
+    import traceml_ai
+
+    traceml_ai.init(mode="auto")
+    return traceml_ai
 
 
 def traced_update(steps):
-    import traceml_ai as traceml
-
-    if not _trainer:
-        traceml.init(mode="auto")
+    traceml = started_traceml()
     model, optimizer, batch = trainer()
     for _ in range(steps):
         with traceml.trace_step(model):
@@ -141,26 +155,40 @@ def timed(loop, steps):
     return (time.process_time() - began) / steps
 
 
+def timed_beside_twin(loop, steps):
+    """Less the same work without hooks. Short turns cancel the drift of the machine's speed.
+
+    What background threads do in the twin's turns is charged to the tool too.
+    """
+    began, twin = time.process_time(), 0.0
+    for _ in range(steps // TURN):
+        loop(TURN)
+        twin -= time.thread_time()
+        unhooked_update(TURN)
+        twin += time.thread_time()
+    return (time.process_time() - began - 2 * twin) / steps
+
+
 def sample(name):
     """Runs in the measured process."""
     loop = CASES[name][0]
     loop(1000)
-    steps = min(int(SECONDS / timed(loop, 1000)), 10**6)
-    beside = control if loop in (update, traced_update) else lambda steps: None
-    cost = statistics.median(timed(loop, steps) - timed(beside, steps) for _ in range(BATCHES))
+    steps = min(int(SECONDS / timed(loop, 1000)), 10**6) // TURN * TURN
+    method = timed_beside_twin if loop in (update, traced_update) else timed
+    cost = statistics.median(method(loop, steps) for _ in range(BATCHES))
     Path("result.json").write_text(json.dumps([cost * 1e6, 2000 + BATCHES * steps]))
 
 
-def launched(tool, name):
-    ours = [sys.executable, __file__, "--sample", name]
-    scripts = Path(sys.executable).parent
+def launched(tool, script, *arguments):
+    """The command that runs a script under that tool's launcher."""
+    plain, scripts = [sys.executable, script, *arguments], Path(sys.executable).parent
     if tool == "traceml":
-        ports = ["--aggregator-port", free_port(), "--master-port", free_port()]
-        return [scripts / "traceml", "run", *ports, __file__, "--args", *ours[2:]]
+        ports = ["--aggregator-port", str(free_port()), "--master-port", str(free_port())]
+        return [scripts / "traceml", "run", *ports, script, "--args", *arguments]
     return {
-        None: ours,
-        "ettprobe": [*ETTPROBE, "run", "--dir", "run", "--listen", "off", "--", *ours],
-        "trainmeter": [scripts / "tm", "--no-web", "-q", "--", *ours],
+        None: plain,
+        "ettprobe": [*ETTPROBE, "run", "--dir", "run", "--listen", "off", "--", *plain],
+        "trainmeter": [scripts / "tm", "--no-web", "-q", "--", *plain],
     }[tool]
 
 
@@ -168,7 +196,7 @@ def measure(name):
     """Microseconds a step, and the bytes that our journal grew by in each."""
     tool = CASES[name][1]
     with tempfile.TemporaryDirectory() as folder:
-        command = list(map(str, launched(tool, name)))
+        command = launched(tool, __file__, "--sample", name)
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
         cost, steps = json.loads(Path(folder, "result.json").read_text())
         if tool != "ettprobe":
