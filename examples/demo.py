@@ -1,5 +1,6 @@
 """`make demo`: trains fsdp_gpt.py under `ettprobe run`, kills a rank, and shows what that cost."""
 
+import argparse
 import os
 import shlex
 import shutil
@@ -15,9 +16,6 @@ import torch
 from ettprobe.journal.events import Device
 from ettprobe.ledger.peaks import peak_of
 
-STEPS = 200
-FLAGS = f"--steps {STEPS} --save-every 70 --eval-every 100"
-UNSAVED_STEPS = 25
 HEADLINES = (
     "ettprobe_ett_ratio",
     "ettprobe_mfu_ratio",
@@ -71,30 +69,35 @@ def follow(job, output, until):
         time.sleep(0.05)
 
 
-def drive(job, url, victim):
+def drive(job, url, victim, steps):
     with job.output.open(errors="replace") as output:
-        follow(job, output, lambda: (job.steps_past_checkpoint() or 0) >= UNSAVED_STEPS)
+        follow(job, output, lambda: (job.steps_past_checkpoint() or 0) >= steps // 8)
         job.kill(victim)
         step, saved = job.records("step")[-1]["step"], job.records("saved")[-1]["step"]
         announce(f"Killed rank {victim} after step {step}. The last checkpoint holds step {saved}.")
         time.sleep(2)
         show_metrics(url, "while torchrun restarts the ranks")
         announce("Waiting for the restart")
-        follow(job, output, lambda: job.records("step")[-1]["step"] >= STEPS - 20)
+        follow(job, output, lambda: job.records("step")[-1]["step"] >= steps - 20)
         show_metrics(url, "while the job trains")
         announce("Finishing")
         follow(job, output, lambda: job.process.poll() == 0)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200, help="80 or more; default: 200")
+    if (steps := parser.parse_args().steps) < 80:
+        parser.error("--steps must be 80 or more, to hold a checkpoint, a kill and a resume")
+    flags = f"--steps {steps} --save-every {steps * 35 // 100} --eval-every {steps // 2}"
     folder = Path("runs", f"demo-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
     env = environment_with_peak(folder)
     ranks, listen = torch.cuda.device_count() or 2, drill.free_address()
-    with drill.Job(folder / "job", FLAGS, ranks=ranks, listen=listen, env=env) as job:
+    with drill.Job(folder / "job", flags, ranks=ranks, listen=listen, env=env) as job:
         announce(f"Training a GPT on Python's own source, with {ranks} FSDP rank(s)")
         print(shlex.join(map(str, job.process.args)), flush=True)
         print(f"Watch it at http://{listen}/\n", flush=True)
-        drive(job, f"http://{listen}/metrics", victim=ranks - 1)
+        drive(job, f"http://{listen}/metrics", victim=ranks - 1, steps=steps)
     shutil.rmtree(job.checkpoints)  # gigabytes, on a GPU
     run, page = os.path.relpath(job.run), folder / "report.html"
     announce(f"ettprobe report {run} --html {os.path.relpath(page)}\n")

@@ -1,7 +1,7 @@
 """What the tests share: real processes under the probe, free ports and scrapes."""
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import shutil
@@ -20,16 +20,24 @@ ROOT = Path(__file__).parent.parent
 ETTPROBE = [sys.executable, "-m", "ettprobe"]
 
 
+def lacking(reason):
+    """Skips the test on a user's machine, and fails it in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def need(program):
-    """A missing program skips the test on a user's machine, and fails it in CI."""
-    path = shutil.which(program)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
-    return path
+    return shutil.which(program) or lacking(f"{program} is not installed")
+
+
+def need_package(name):
+    """Without importing it."""
+    if importlib.util.find_spec(name) is None:
+        lacking(f"{name} is not installed")
 
 
 def need_module(name):
-    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+    need_package(name)
+    return importlib.import_module(name)
 
 
 def environment(**more):

@@ -8,7 +8,6 @@ import threading
 import time
 
 import psutil
-import pytest
 import support
 
 # The first process of the pid namespace. It ends when the test closes its stdin or dies, and the
@@ -67,11 +66,11 @@ def sandbox(folder):
     for program in ("unshare", "nsenter", "ip"):
         support.need(program)
     if os.geteuid():
-        unavailable("making network namespaces needs root")
+        support.lacking("making network namespaces needs root")
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*_UNSHARE, "bash", "-c", _INIT], text=True, **pipes) as holder:
         if holder.stdout.readline() != "up\n":
-            unavailable(f"cannot make namespaces here: {holder.stderr.read().strip()}")
+            support.lacking(f"cannot make namespaces here: {holder.stderr.read().strip()}")
         [init] = psutil.Process(holder.pid).children()
         box = Sandbox(init.pid, folder)
         try:
@@ -81,7 +80,3 @@ def sandbox(folder):
             holder.stdin.close()
             for process in box.started:
                 process.wait()
-
-
-def unavailable(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

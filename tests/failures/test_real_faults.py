@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import support
 from failures.log_samples import explain
-from health.conftest import driver, program, stub_libraries  # noqa: F401
+from health.conftest import driver, stub_libraries  # noqa: F401
 from trainers import warm
 
 import ettprobe

@@ -5,6 +5,7 @@
 With the back end `FlopCounterMode`, a case runs one step under torch's own counter.
 """
 
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -81,9 +82,11 @@ def main(folder, *labels):
     # What every fork would import by itself.
     for backend in ("aot_eager", "inductor"):
         if any(backend in label for label in labels):
-            torch.compile(torch.mm, backend=backend)(torch.ones(2, 2), torch.ones(2, 2))
+            trained = torch.ones(2, 2, requires_grad=True)
+            torch.compile(torch.mm, backend=backend)(trained, torch.ones(2, 2))
     torch.compiler.reset()
     counters.clear()
+    gc.freeze()
     for label in labels:
         child = multiprocessing.get_context("fork").Process(target=run, args=(folder, label))
         child.start()

@@ -35,7 +35,9 @@ ONCE = [CACHED, "compiled_autograd", "dtensor_tp2", "fsdp2"]
 
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
-    return {"TORCHINDUCTOR_CACHE_DIR": tmp_path_factory.mktemp("inductor")}
+    """With no vector instructions, whose trials and headers take longer than the kernels."""
+    folder = tmp_path_factory.mktemp("inductor")
+    return {"TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_VEC_ISA_OK": 0}
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import pytest
 import support
 from flops import flop_runs
+from trainers import warm
 
 import ettprobe
 
@@ -54,8 +55,10 @@ SHARES = {"tensor": [2.5, 2.5], "fsdp": [5, 5], "pipeline": [2, 3]}
 
 @pytest.mark.parametrize("kind", SHARES)
 def test_ranks_count_local_flops(tmp_path, kind):
-    command = [*support.torchrun(2), support.script(tmp_path, TRAINER), kind]
-    support.call(support.probed(tmp_path, *command), tmp_path)
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": support.free_port()}
+    trainer = support.script(tmp_path, TRAINER)
+    for process in [warm.Process(tmp_path, trainer, kind, RANK=rank, **job) for rank in (0, 1)]:
+        process.wait()
     ranks = [rank for rank in flop_runs.recorded(tmp_path / "run").values() if rank.steps]
     counted = sorted(rank.each("flops/") for rank in ranks)
     assert counted == [[share * LAYER] * STEPS for share in SHARES[kind]]

@@ -1,6 +1,7 @@
 """`life.py MODULE TRAINER OPTIONS` runs a trainer. `life.py MODULE` forks one for each request."""
 
 import contextlib
+import gc
 import hashlib
 import importlib
 import json
@@ -73,10 +74,20 @@ def fork(module, request, rank):
     os._exit(code)
 
 
+def load(name):
+    """The collector would search a framework's objects again in each fork, and at the exit."""
+    gc.disable()
+    module = importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    return module
+
+
 def serve(name):
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    module = importlib.import_module(name)
+    module = load(name)
+    importlib.import_module("torch._dynamo")  # as each fork's first optimizer would
     for request in map(json.loads, sys.stdin):
         pids = [fork(module, request, rank) for rank in range(request["ranks"])]
         codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
@@ -87,4 +98,4 @@ if __name__ == "__main__":
     if len(sys.argv) == 2:
         serve(sys.argv[1])
     else:
-        getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(**json.loads(sys.argv[3]))
+        getattr(load(sys.argv[1]), sys.argv[2])(**json.loads(sys.argv[3]))

@@ -4,9 +4,7 @@ Importing a framework takes seconds, so a server imports it once and forks each 
 """
 
 import contextlib
-import importlib.util
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,12 +16,6 @@ import ettprobe
 
 HERE = Path(__file__).parent
 SERVER = [sys.executable, HERE / "life.py"]
-
-
-def need(package):
-    """A missing package skips the test on a user's machine, and fails it in CI."""
-    if importlib.util.find_spec(package) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{package} is not installed")
 
 
 class Server:

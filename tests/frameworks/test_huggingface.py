@@ -1,6 +1,7 @@
 """Trainer and Accelerate jobs that know nothing of the probe: 12 steps, a checkpoint every 4."""
 
 import pytest
+import support
 from frameworks import lives
 from frameworks.lives import report, resumes, steps, told
 
@@ -11,8 +12,8 @@ TOKENS = 64  # in a step
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    lives.need("transformers")
-    lives.need("accelerate")
+    support.need_package("transformers")
+    support.need_package("accelerate")
     with lives.serving(MODULE, tmp_path_factory.mktemp("server")) as server:
         yield server
 
@@ -40,11 +41,10 @@ def test_a_fresh_run_is_seen_whole_and_unchanged(server, tmp_path):
     assert files(probed / last, *names) == files(plain / last, *names)
 
 
-def test_a_killed_run_resumes(tmp_path):
-    lives.need("transformers")
+def test_a_killed_run_resumes(server, tmp_path):
     lives.launch(tmp_path, MODULE, "train", die_at=7, how="kill", pause=0.2, code=None)
     assert (report(tmp_path).state, steps(report(tmp_path))) == ("failed", (4, 3))
-    lives.launch(tmp_path, MODULE, "train", resume=4, pause=0.2)
+    server.live(tmp_path, "train", resume=4, pause=0.2)
     found = report(tmp_path)
     assert (steps(found), found.checkpoints) == ((12, 3), 3)
     assert (found.tokens.kept, found.tokens.lost) == (12 * TOKENS, 3 * TOKENS)
@@ -136,11 +136,10 @@ def test_accelerate_fresh_is_no_resume(server, tmp_path):
     assert told(probed, "weights") == told(plain, "weights")
 
 
-def test_accelerate_killed_resumes_from_a_folder_that_it_overwrites(tmp_path):
-    lives.need("accelerate")
+def test_accelerate_killed_resumes_from_a_folder_that_it_overwrites(server, tmp_path):
     options = {"save": "latest", "pause": 0.2}
     lives.launch(tmp_path, MODULE, "accelerated", die_at=11, how="kill", code=None, **options)
-    lives.launch(tmp_path, MODULE, "accelerated", resume=8, **options)
+    server.live(tmp_path, "accelerated", resume=8, **options)
     found = report(tmp_path)
     assert (steps(found), found.checkpoints) == ((12, 3), 3)
     assert resumes(found)[1] == (8, "identity")

@@ -1,6 +1,7 @@
 """Lightning trainers that know nothing of the probe: 12 steps, with a checkpoint every 4."""
 
 import pytest
+import support
 from frameworks import lives
 from frameworks.lives import report, resumes, steps, told
 from hypothesis import Phase, given, settings
@@ -11,7 +12,7 @@ MODULE = "trainers_lightning"
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    lives.need("lightning")
+    support.need_package("lightning")
     with lives.serving(MODULE, tmp_path_factory.mktemp("server")) as server:
         yield server
 
@@ -34,7 +35,7 @@ def test_a_fresh_fit_is_seen_whole_and_unchanged(server, tmp_path):
 
 
 def test_a_killed_fit_resumes_under_the_older_package_name(tmp_path, monkeypatch):
-    lives.need("pytorch_lightning")
+    support.need_package("pytorch_lightning")
     monkeypatch.setenv("LIGHTNING_PACKAGE", "pytorch_lightning")
     lives.launch(tmp_path, MODULE, "fit", die_at=7, how="kill", pause=0.15, code=None)
     assert (report(tmp_path).state, steps(report(tmp_path))) == ("failed", (4, 3))
@@ -70,7 +71,7 @@ def test_any_schedule_of_steps_and_saves(server, tmp_path_factory, accumulate, e
 
 
 def test_two_ranks_that_lightning_starts_itself(tmp_path):
-    lives.need("lightning")
+    support.need_package("lightning")
     lives.launch(tmp_path, MODULE, "fit", devices=2, strategy="ddp")
     found = report(tmp_path)
     assert (found.world_size, found.ranks_seen, len(found.attempts)) == (2, 2, 1)
@@ -79,7 +80,7 @@ def test_two_ranks_that_lightning_starts_itself(tmp_path):
 
 
 def test_forked_ranks_hand_back_weights_that_are_no_checkpoint(tmp_path):
-    lives.need("lightning")
+    support.need_package("lightning")
     lives.launch(tmp_path, MODULE, "fit", devices=2, strategy="ddp_fork", max_steps=10, saves=False)
     found = report(tmp_path)
     assert (found.ranks_seen, found.state, steps(found)) == (2, "finished", (10, 0))

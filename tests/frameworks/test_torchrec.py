@@ -12,7 +12,7 @@ EXAMPLE = ["--steps=12", "--save-every=4", "--batch-size=8", "--rows=50", "--eva
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    lives.need("torchrec")
+    support.need_package("torchrec")
     with lives.serving(MODULE, tmp_path_factory.mktemp("server")) as server:
         yield server
 
@@ -24,7 +24,9 @@ def test_the_example_on_two_ranks_is_killed_and_resumes(server, tmp_path):
     options = {"launcher": [*support.torchrun(2), lives.HERE / "life.py"], "pause": 0.2}
     kill = [*EXAMPLE, "--kill-after=7"]
     first = lives.launch(probed, MODULE, "example", arguments=kill, code=1, **options)
-    second = lives.launch(probed, MODULE, "example", arguments=EXAMPLE, **options)
+    stages = {"sharding_plan", "sharding", "distributed_model_parallel"}
+    assert stages <= report(probed).phases.keys()
+    second = server.live(probed, "example", arguments=EXAMPLE, pause=0.2, ranks=2)
 
     assert len(expected.stdout.splitlines()) == 3
     assert first.stdout + second.stdout == expected.stdout  # the validation losses
@@ -34,7 +36,6 @@ def test_the_example_on_two_ranks_is_killed_and_resumes(server, tmp_path):
     assert found.recent.samples_per_second > 0
     assert resumes(found)[1] == (4, "identity")
     lives.assert_eval_time(probed, passes=3)
-    assert {"sharding_plan", "sharding", "distributed_model_parallel"} <= found.phases.keys()
     assert any(calls.caller.startswith("torchrec/") for calls in found.setup_calls)
 
 

@@ -35,7 +35,7 @@ def jobs(tmp_path_factory):
 
 @pytest.mark.parametrize("package", JOBS)
 def test_a_failed_job_resumes(jobs, package):
-    lives.need(package)
+    support.need_package(package)
     folder, job = jobs[package]
     job.result()
     probed = folder / "probed"

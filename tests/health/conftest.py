@@ -1,9 +1,8 @@
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+import support
 
 HEALTHY = {
     "percent": 87,
@@ -56,25 +55,13 @@ class Driver:
 
 
 @pytest.fixture(scope="session")
-def program():
-    """Finds a program, or skips the test. Under CI a missing one is a failure."""
-
-    def find(name):
-        if not shutil.which(name):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-        return name
-
-    return find
-
-
-@pytest.fixture(scope="session")
-def stub_libraries(tmp_path_factory, program):
-    folder = tmp_path_factory.mktemp("nvml")
+def stub_libraries(tmp_path_factory):
+    compiler, folder = support.need("cc"), tmp_path_factory.mktemp("nvml")
     source = Path(__file__).with_name("nvml_stub.c")
     for age in ("new", "old"):
         (folder / age).mkdir()
         library = folder / age / "libnvidia-ml.so.1"
-        command = [program("cc"), "-shared", "-fPIC", f"-D{age.upper()}", source, "-o", library]
+        command = [compiler, "-shared", "-fPIC", f"-D{age.upper()}", source, "-o", library]
         subprocess.run(command, check=True)
     # The loader stops at a file that it cannot load, so this hides a real driver too.
     (folder / "none").mkdir()

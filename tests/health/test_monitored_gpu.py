@@ -1,11 +1,11 @@
 """From the stub driver through `ettprobe run` to /metrics and the report."""
 
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
+import support
 
 import ettprobe
 
@@ -45,9 +45,8 @@ with ettprobe.track():
 """
 
 
-def test_a_ranks_gpu_reaches_metrics_and_the_report(tmp_path, driver, program):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        listen = f"127.0.0.1:{free.getsockname()[1]}"
+def test_a_ranks_gpu_reaches_metrics_and_the_report(tmp_path, driver):
+    listen = f"127.0.0.1:{support.free_port()}"
     probe = [sys.executable, "-m", "ettprobe", "run", "--dir", tmp_path / "run", "--listen", listen]
     job = [sys.executable, "-c", JOB, driver.uuid(2), f"http://{listen}/metrics", driver.folder]
     done = subprocess.run(
@@ -55,7 +54,7 @@ def test_a_ranks_gpu_reaches_metrics_and_the_report(tmp_path, driver, program):
     )
     assert done.returncode == 0, done.stderr
     subprocess.run(
-        [program("promtool"), "check", "metrics"], input=done.stdout.encode(), check=True
+        [support.need("promtool"), "check", "metrics"], input=done.stdout.encode(), check=True
     )
 
     report = ettprobe.report(tmp_path / "run")

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import support
 from prometheus_client.parser import text_string_to_metric_families
 
 from ettprobe.journal.events import Broken, Gpu, GpuFault, Seen
@@ -91,7 +92,7 @@ def start(tmp_path, driver):
             sampler.process.kill()
 
 
-def test_every_reading_is_in_base_units(start, driver, program):
+def test_every_reading_is_in_base_units(start, driver):
     sampler = start(1)
     metrics = sampler.shows(up=1)
     assert {name: value for name, value in metrics.items() if value} == {
@@ -114,7 +115,7 @@ def test_every_reading_is_in_base_units(start, driver, program):
     assert metrics["ecc_uncorrected_errors_total"] == metrics["xid_events_total"] == 0
     driver.xid(1, 13)
     sampler.shows(last_xid=13)
-    check = [program("promtool"), "check", "metrics"]
+    check = [support.need("promtool"), "check", "metrics"]
     subprocess.run(check, input=sampler.ask("metrics"), text=True, check=True)
 
     until(lambda: len(sampler.gauge(1, "power_watts")) >= 3)

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 import pytest
+import support
 from trainers import warm
 
 from ettprobe.journal.events import Load, Saved
@@ -97,7 +98,7 @@ say(seconds)
 
 
 def test_safetensors_are_known_again_after_a_copy(tmp_path):
-    warm.need_package("safetensors")
+    support.need_package("safetensors")
     source = """
 import shutil
 from safetensors.torch import load_file, save_file

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
+import support
 from trainers import warm
 
 SLOW = """
@@ -81,7 +82,7 @@ def fits(tmp_path_factory):
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_first_batch_and_the_waits_after_it(name, fits):
     module, via, _ = SOURCES[name]
-    warm.need_package(module.partition(".")[0])
+    support.need_package(module.partition(".")[0])
     done = fits[name].wait()
     first, rest = done.said
     # Within a third of one batch.
@@ -92,7 +93,7 @@ def test_the_first_batch_and_the_waits_after_it(name, fits):
 
 
 def test_a_stateful_loader_that_fast_forwards_waits_once(tmp_path):
-    warm.need_package("torchdata")
+    support.need_package("torchdata")
     source = """
 from torchdata.stateful_dataloader import StatefulDataLoader
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import support
 from trainers import warm
 
 import ettprobe
@@ -13,7 +14,7 @@ SCRIPT = Path(__file__).with_name("faulty_hooks.py")
 
 @pytest.mark.parametrize("kind", ["misfits", "raising"])
 def test_each_hook_in_turn(tmp_path, kind):
-    warm.need_package("safetensors")
+    support.need_package("safetensors")
     cases = warm.Process(tmp_path, SCRIPT, kind, probe="track", ETTPROBE_STRICT=None).wait().said
     assert len(cases) >= (len(HOOKS) + len(ATTACHMENTS) if kind == "misfits" else 35)
     weights = set()

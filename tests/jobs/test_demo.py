@@ -10,7 +10,7 @@ import psutil
 import support
 from views.command_line import heed_ctrl_c
 
-DEMO = [sys.executable, support.ROOT / "examples/demo.py"]
+DEMO = [sys.executable, support.ROOT / "examples/demo.py", "--steps=80"]
 
 
 def running_in(folder):
@@ -26,9 +26,9 @@ def test_the_demo_shows_the_cost_of_a_kill(tmp_path):
     text = support.call(DEMO, tmp_path, **variables(tmp_path)).stdout
     assert 'ettprobe_failures_total{cause="killed",run="gpt"} 1' in text
     assert re.search(r"MFU +\d+\.\d%", text)
-    assert re.search(r"200 kept, [1-9]\d* lost", text)
+    assert re.search(r"80 kept, [1-9]\d* lost", text)
     (page,) = tmp_path.glob("runs/*/report.html")
-    assert page.as_uri() in text and 'data-key="steps.kept">200<' in page.read_text("utf-8")
+    assert page.as_uri() in text and 'data-key="steps.kept">80<' in page.read_text("utf-8")
     assert not (tmp_path / "home").exists()
     support.wait_for(lambda: not running_in(tmp_path), seconds=3)
 

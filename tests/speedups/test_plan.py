@@ -1,6 +1,7 @@
 """`cached_plan`, against TorchRec's own planner."""
 
 import pytest
+import support
 from trainers import warm
 
 SOURCE = """
@@ -116,7 +117,7 @@ dist.barrier()
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    warm.need_package("torchrec")
+    support.need_package("torchrec")
     folder = tmp_path_factory.mktemp("plan")
     started = [warm.start(folder / str(rank), SOURCE, rank, folder, probe=None) for rank in (0, 1)]
     return [rank.wait() for rank in started]

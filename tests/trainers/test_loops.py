@@ -97,7 +97,7 @@ def check_resumed(folder):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.trainer)
 def test_fresh_then_failed_and_resumed(case, tmp_path):
-    warm.need_package(case.needs)
+    support.need_package(case.needs)
     command = LOOPS / f"{case.file}.py", case.trainer
     failure = ["--fail-at", FAIL_AT, *["--kill"] * case.kill]
     plain = warm.Process(tmp_path / "plain", *command, "--quick", probe=None)

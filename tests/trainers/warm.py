@@ -4,10 +4,8 @@ import atexit
 import functools
 import itertools
 import json
-import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,12 +18,6 @@ from ettprobe.journal.reader import RunJournals
 from ettprobe.journal.writer import Writer
 
 _numbers = itertools.count()
-
-
-def need_package(name):
-    """A missing package skips the test on a user's machine, and fails it in CI."""
-    if find_spec(name) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
 @functools.cache
