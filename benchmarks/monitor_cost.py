@@ -1,40 +1,61 @@
 """A scrape after one more step, on short and long histories, and a monitor of 8 ranks over time."""
 
 import argparse
+import gzip
+import http.client
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import psutil
-from common import ETTPROBE, free_port
+from common import ETTPROBE, cluster, free_port
 
 SCRAPES = 30
-# Takes its history at once, and then a step for each line that it reads.
+# What Prometheus 3 sends.
+HEADERS = {
+    "Accept": "application/openmetrics-text;version=1.0.0;escaping=allow-utf-8;q=0.6,*/*;q=0.2",
+    "Accept-Encoding": "gzip",
+}
+RANKS = 'for r in $(seq 0 $(($WORLD_SIZE - 1))); do RANK=$r "$0" "$@" & done; wait'
+# Takes its history at once, and then a step for each line in its named pipe.
 ON_DEMAND = """
-import sys, ettprobe
-steps, fails = int(sys.argv[1]), sys.argv[2] == "True"
+import os, sys, ettprobe
+steps, resumed, go = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 with ettprobe.track():
-    ettprobe.resumed_from(int(sys.argv[3]))
+    ettprobe.resumed_from(resumed)
     for step in ettprobe.batches(range(steps)):
         with ettprobe.step():
             ettprobe.count(tokens=4096)
         if step % 500 == 499:
             ettprobe.saved()
-    if fails:
+    if not go:
         sys.exit(1)
-    print(flush=True)
-    for line in sys.stdin:
-        with ettprobe.step():
-            ettprobe.count(tokens=4096)
+    with open(f"{go}{os.environ['RANK']}") as lines:
+        for line in lines:
+            with ettprobe.step():
+                ettprobe.count(tokens=4096)
 """
+
+
+class History(NamedTuple):
+    steps: int  # of the attempt that is running
+    ranks: int = 1
+    failed: int = 0  # real attempts before it, of as many steps
+    written: int = 0  # or attempts of 8 ranks and 5,000 steps, written by `cluster`
+
+
 HISTORIES = {
-    "10 steps": (10, 1),
-    "1,000,000 steps, 2,000 saves": (10**6, 1),
-    "the same in 20 attempts": (10**6, 20),
+    "10 steps": History(10),
+    "1,000,000 steps, 2,000 saves": History(10**6),
+    "the same in 20 attempts": History(50_000, failed=19),
+    "10 steps after 1,000,000 steps of 8 ranks in 200 attempts": History(10, written=200),
+    "8 ranks, 10 steps": History(10, ranks=8),
+    "8 ranks, 1,000,000 steps": History(10**6, ranks=8),
 }
 STEADY = """
 import time, ettprobe
@@ -49,47 +70,58 @@ with ettprobe.track():
 
 
 def scrape(port):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    """Its seconds, and the steps that it shows."""
+    connection = http.client.HTTPConnection("127.0.0.1", port)
     began = time.perf_counter()
-    page = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+    connection.request("GET", "/metrics", headers=HEADERS)
+    page = connection.getresponse().read()
     seconds = time.perf_counter() - began
-    counts = (line for line in page.splitlines() if line.startswith("ettprobe_steps_total"))
+    lines = gzip.decompress(page).decode().splitlines()
+    counts = (line for line in lines if line.startswith("ettprobe_steps_total"))
     return seconds, float(next(counts, "0").split()[-1])
 
 
-def after_a_step(folder, steps, attempts):
-    port, each = free_port(), steps // attempts
+def after_a_step(folder, history):
+    port, go = free_port(), f"{folder}/go"
     run = [*ETTPROBE, "run", "--dir", folder, "--listen", f"127.0.0.1:{port}", "--"]
-
-    def attempt(index):
-        arguments = each, index < attempts - 1, index * each
-        return [*run, sys.executable, "-c", ON_DEMAND, *map(str, arguments)]
-
-    for index in range(attempts - 1):
-        subprocess.run(attempt(index), capture_output=True)
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(attempt(attempts - 1), bufsize=0, **pipes) as job:
-        job.stdout.readline()
+    trainer = [sys.executable, "-c", ON_DEMAND, str(history.steps)]
+    resumed = history.written * 5000
+    if history.written:
+        cluster.write(folder, 8, resumed, history.written)
+    for _ in range(history.failed):
+        subprocess.run([*run, *trainer, str(resumed), ""], capture_output=True)
+        resumed += history.steps
+    for rank in range(history.ranks):
+        os.mkfifo(f"{go}{rank}")
+    command = [*run, "sh", "-c", RANKS, *trainer, str(resumed), go]
+    job = subprocess.Popen(command, env=_world(history.ranks), stderr=subprocess.DEVNULL)
+    with job, ExitStack() as stack:
+        pipes = [stack.enter_context(open(f"{go}{r}", "wb", 0)) for r in range(history.ranks)]
         time.sleep(2)
-        scrape(port)
+        while (before := scrape(port)[1]) < resumed + history.steps:
+            time.sleep(0.5)
         times = []
         for more in range(1, SCRAPES + 1):
-            job.stdin.write(b"\n")
+            for pipe in pipes:
+                pipe.write(b"\n")
             time.sleep(0.25)
             seconds, seen = scrape(port)
-            assert seen == steps + more
+            assert seen == before + more
             times.append(seconds)
-        job.communicate()
     return statistics.median(times)
+
+
+def _world(ranks):
+    return os.environ | {"WORLD_SIZE": str(ranks)}
 
 
 def watch(folder, seconds, periods=3):
     """Scraped every 15 s. The monitor is the `ettprobe run` process and its two witnesses."""
     port = free_port()
-    ranks = 'for r in 0 1 2 3 4 5 6 7; do RANK=$r WORLD_SIZE=8 "$0" -c "$1" & done; wait'
     command = [*ETTPROBE, "run", "--dir", folder, "--listen", f"127.0.0.1:{port}", "--"]
-    command += ["sh", "-c", ranks, sys.executable, STEADY]
-    with psutil.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as monitor:
+    command += ["sh", "-c", RANKS, sys.executable, "-c", STEADY]
+    quiet = {"start_new_session": True, "stderr": subprocess.DEVNULL}
+    with psutil.Popen(command, env=_world(8), **quiet) as monitor:
         try:
             time.sleep(10)
             own = [monitor, *(child for child in monitor.children() if child.name() != "sh")]
@@ -111,7 +143,7 @@ def main():
     period = parser.parse_args().period
     for name, history in HISTORIES.items():
         with tempfile.TemporaryDirectory() as folder:
-            print(f"a scrape, {name}: {after_a_step(folder, *history) * 1e3:.1f} ms", flush=True)
+            print(f"a scrape, {name}: {after_a_step(folder, history) * 1e3:.1f} ms", flush=True)
     if period:
         with tempfile.TemporaryDirectory() as folder:
             watch(folder, period)

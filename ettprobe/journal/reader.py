@@ -79,10 +79,13 @@ class Journal:
     def refresh(self) -> None:
         # Rows are sized first: they are written last, so all their names can then be read.
         known, self.row_count = self.row_count, self._files.size(self._rows_path) // ROW.size
-        if (size := self._files.size(self.path)) > self.event_bytes:
-            self.add_events(self._files.read(self.path, self.event_bytes, size - self.event_bytes))
+        self.refresh_events()
         if self.row_count > known:
             self._read_last_time(known)
+
+    def refresh_events(self) -> None:
+        if (size := self._files.size(self.path)) > self.event_bytes:
+            self.add_events(self._files.read(self.path, self.event_bytes, size - self.event_bytes))
 
     def add_events(self, data: bytes) -> None:
         """The bytes that follow those already read."""
@@ -127,9 +130,16 @@ class Journals:
 
     def refresh(self) -> list[Journal]:
         paths = self._find()
-        if paths != self._paths or len(paths) > len(self._journals) or not self._refresh_some():
+        if not (self._has_all(paths) and self._refresh_some()):
             self._refresh_all(paths)
         return list(self._journals.values())
+
+    def refresh_if_new(self) -> list[Journal]:
+        """Nothing, unless there is a journal that was not read before."""
+        return [] if self._has_all(self._find()) else self.refresh()
+
+    def _has_all(self, paths: list[Path]) -> bool:
+        return paths == self._paths and len(paths) == len(self._journals) and not self.unreadable
 
     def _refresh_some(self) -> bool:
         """Says if that was enough: late records come to many old journals at once."""
@@ -137,9 +147,7 @@ class Journals:
         try:
             for journal in self._recent:
                 self._catch_up(journal)
-            return not self.unreadable and not any(
-                map(self._catch_up, islice(self._old, OLD_AT_A_TIME))
-            )
+            return not any(map(self._catch_up, islice(self._old, OLD_AT_A_TIME)))
         except OSError:
             return False
 

@@ -200,7 +200,8 @@ class Writer:
         return taken
 
     def _loop(self) -> None:
-        last_tick = 0.0
+        # Events wake it. A process that seldom beats has no rows that are urgent.
+        last_tick, pause = 0.0, max(TICK_SECONDS, self._beat_seconds / 4)
         while True:
             closing, now = self._closing, time.monotonic()
             try:
@@ -213,7 +214,7 @@ class Writer:
             if closing:
                 break
             if not self._closing:
-                self._alarm.acquire(timeout=TICK_SECONDS)
+                self._alarm.acquire(timeout=pause)
         for file in self._files:
             with contextlib.suppress(OSError):
                 file.close()

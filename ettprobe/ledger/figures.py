@@ -1,7 +1,7 @@
 """The Report's figures, from a run's timeline."""
 
 from collections import Counter, defaultdict
-from itertools import accumulate, chain
+from itertools import chain
 
 import numpy as np
 
@@ -166,8 +166,8 @@ def _gpu_hours(timeline: Timeline) -> dict[str, float] | None:
     if not any(counts):
         return None
     # An attempt that died before it reached its GPUs held as many as the one before or after.
-    counts[0] = next(filter(None, counts))
-    held = np.array(list(accumulate(counts, lambda before, count: count or before))) / 3600
+    count = next(filter(None, counts))
+    held = np.array([count := own or count for own in counts]) / 3600
     spent = (held[:, None] * timeline.of_accounts(_by_category)).sum(axis=0)
     hours = dict(zip(CATEGORIES, spent.tolist(), strict=True))
     hours["downtime"] += float((held * timeline.held_idle).sum())

@@ -49,8 +49,8 @@ def take_samples(chunk: Chunk, first: int) -> dict[str, tuple[Ints, Floats]]:
     """Takes them out of the chunk's counts, as they hold for one step only."""
     found = {}
     for kind in [kind for kind in chunk.changes if chunk.name(kind) in (BLOCKED, COLLECTING)]:
-        steps, seconds = chunk.changes.pop(kind)
-        steps = steps.astype(np.intp) - first
+        indices, seconds = chunk.changes.pop(kind)
+        steps = indices.astype(np.intp) - first
         keep = (steps > 0) & (steps < len(chunk.ends))
         found[chunk.name(kind)] = (steps, seconds) if all_of(keep) else (steps[keep], seconds[keep])
     return found

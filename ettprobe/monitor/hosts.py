@@ -4,18 +4,21 @@ import contextlib
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import psutil
 
 from ettprobe.diagnosis.assemble import Request, assemble
 from ettprobe.journal import identity
+from ettprobe.journal.events import End
 from ettprobe.journal.reader import Journal, RunJournals
 from ettprobe.ledger import book
+from ettprobe.ledger.attempts import SILENCE_SECONDS
 from ettprobe.ledger.lives import find_lives
 from ettprobe.ledger.report import Report
 from ettprobe.ledger.teams import find_teams
-from ettprobe.monitor.ranks import is_at_work
+from ettprobe.monitor.watchdog import is_alive
 
 # The first that is set holds: Slurm, Kubeflow, plain scripts, Indexed Jobs and MPI.
 _NODE_INDEX = (
@@ -35,6 +38,8 @@ class ThisHost:
         self._name = name
         self._ledger = book.Ledger()
         self._ranks: list[Journal] = []
+        self._gone: set[Journal] = set()
+        self._space = identity.pid_space()
         self._led_with = -1  # the bytes of events at which rank 0 was last found here
 
     def refresh(self) -> None:
@@ -55,7 +60,16 @@ class ThisHost:
 
     def at_work(self) -> list[Journal]:
         """A dead rank's number may be another host's by now."""
-        return [rank for rank in self._ranks if is_at_work(rank)]
+        return [rank for rank in self._ranks if rank not in self._gone and self._is_at_work(rank)]
+
+    def _is_at_work(self, rank: Journal) -> bool:
+        """In another container, its pid says nothing."""
+        has_ended = rank.last(End) is not None
+        if not has_ended and not (self._space and rank.process.pid_space == self._space):
+            return time.time() - rank.wall(rank.last_record) < SILENCE_SECONDS
+        if has_ended or not is_alive(rank):
+            self._gone.add(rank)
+        return rank not in self._gone
 
     def own_report(self, now: float) -> Report | None:
         """Of which only the ranks' own figures mean anything."""

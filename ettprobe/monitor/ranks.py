@@ -5,7 +5,6 @@ import os
 import time
 from pathlib import Path
 
-from ettprobe.journal import identity
 from ettprobe.journal.events import Device, End, Error, Exited, Rank, Watching
 from ettprobe.journal.reader import Journal, RunJournals
 from ettprobe.journal.urls import Url
@@ -33,7 +32,10 @@ class LocalRanks:
 
     def discover(self) -> None:
         space = self._journal.process.pid_space
-        for rank in self._source.refresh():
+        for rank in self.alive:
+            with contextlib.suppress(OSError):
+                rank.refresh_events()
+        for rank in self._source.refresh_if_new():
             if rank.path not in self._known and space and rank.process.pid_space == space:
                 self._known.add(rank.path)
                 self._follow(rank)
@@ -98,12 +100,3 @@ def _left_no_word(dead: Journal) -> bool:
     with contextlib.suppress(OSError):
         dead.refresh()
     return dead.last(End) is None
-
-
-def is_at_work(rank: Journal) -> bool:
-    """Of a rank on this host. In another container, its pid says nothing."""
-    if rank.last(End) is not None:
-        return False
-    if (space := identity.pid_space()) and rank.process.pid_space == space:
-        return is_alive(rank)
-    return time.time() - rank.wall(rank.last_record) < SILENCE_SECONDS

@@ -1,6 +1,7 @@
 """The monitor's work. Its faults end no job."""
 
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from ettprobe.version import __version__
 
 POLL_SECONDS = 0.1
 POLLS_PER_DISCOVERY = 5
+DISCOVERIES_PER_FULL_POLL = 8
 BEAT_SECONDS = 2.0
 
 
@@ -59,13 +61,16 @@ class Monitor:
         exporter = threading.Thread(target=export.export, args=sending, daemon=True)
         exporter.start()
         try:
-            while not stop.is_set():
-                self._look()
+            for turn in itertools.cycle(range(DISCOVERIES_PER_FULL_POLL)):
+                if stop.is_set():
+                    break
+                self._look(quick=turn > 0)
                 if done():
                     break
-                for _ in range(POLLS_PER_DISCOVERY):
-                    self._poll(quick=True)
+                for _ in range(POLLS_PER_DISCOVERY - 1):
                     stop.wait(POLL_SECONDS)
+                    self._poll(quick=True)
+                stop.wait(POLL_SECONDS)
             self._look()
         finally:
             stop.set()
@@ -85,11 +90,11 @@ class Monitor:
         self.ranks.poll(quick=quick)
         self._host.follow(self.ranks)
 
-    def _look(self) -> None:
+    def _look(self, *, quick: bool = False) -> None:
         try:
             self.ranks.discover()
         except OSError as error:
             self._say(f"the monitor cannot read {self._settings.dir} ({error.strerror})")
-        self._poll()
+        self._poll(quick=quick)
         for uuid, rank in self.ranks.gpus():
             self._gpus.watch(uuid, rank)
