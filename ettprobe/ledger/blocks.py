@@ -67,7 +67,8 @@ class Block:
 class BlockFold:
     """Takes the lead's chunk, then each other rank's in turn, and holds on to none of those."""
 
-    def __init__(self, lead: Chunk, first: int, previous: Block | None, lead_rank: int) -> None:
+    def __init__(self, lead: Chunk, previous: Block | None, lead_rank: int) -> None:
+        first = previous.first + previous.steps if previous else 0
         self.lead, self.previous, self.steps = lead, previous, len(lead.ends)
         since = lead.starts[0] if first == 0 else lead.cursor.end
         self.own = lead.ends - lead.starts

@@ -15,6 +15,7 @@ from ettprobe.ledger.spans import NONE, Floats, Ints, Spans, all_of, flatten
 BLOCK_STEPS = 16384
 # Lags and trailing counts are written a little after the step that they are about.
 LOOKAHEAD_ROWS = 2048
+MOST_ROWS_GUESSED = 16  # for a step
 DISORDER_SECONDS = 1.0
 _WAITS = [FIXED_SPANS["data_wait"], FIXED_SPANS["first_batch"]]
 
@@ -26,7 +27,7 @@ class Cursor(NamedTuple):
     row: int = 0
     end: float = -np.inf  # of the step before
     counts: Mapping[int, float] = {}  # by kind, as they stood in the step before
-    rows_expected: int = 3 * BLOCK_STEPS
+    rows_a_step: float = 3.0  # to guess how many to read
 
 
 @dataclass
@@ -75,7 +76,8 @@ class Chunk:
     def after(self, counts: Mapping[int, PerStep]) -> Cursor:
         last = {k: float(n[-1]) if isinstance(n, np.ndarray) else n for k, n in counts.items()}
         end = float(self.ends[-1]) if len(self.ends) else self.cursor.end
-        return Cursor(self.cursor.row + self.rows_used, end, last, max(self.rows_used, 1))
+        rows_a_step = min(self.rows_used / max(len(self.ends), 1), MOST_ROWS_GUESSED)
+        return Cursor(self.cursor.row + self.rows_used, end, last, rows_a_step)
 
 
 class _Sorted(NamedTuple):
@@ -88,10 +90,11 @@ class _Sorted(NamedTuple):
     damaged: bool
 
 
-def read_chunk(journal: Screened, cursor: Cursor, *, nested: bool = False) -> Chunk:
-    rows, kinds, step_rows = _read_rows(journal, cursor)
+def read_chunk(journal: Screened, cursor: Cursor, most: int = 0, *, nested: bool = False) -> Chunk:
+    """At `most` so many steps, or by default a whole block."""
+    rows, kinds, step_rows = _read_rows(journal, cursor, most := most or BLOCK_STEPS)
     used = int(step_rows[-1]) + 1 if len(step_rows) else 0
-    full = len(step_rows) == BLOCK_STEPS
+    full = len(step_rows) == most
     if full:
         rows, kinds = rows[: used + LOOKAHEAD_ROWS], kinds[: used + LOOKAHEAD_ROWS]
     a, b = rows["a"].copy(), rows["b"].copy()  # aligned, which numpy gathers from much faster
@@ -143,13 +146,19 @@ def _sort(journal: Screened, rows: Spans, used: int) -> _Sorted:
     return _Sorted(parts[0], parts[1], inner[0], inner[1], damaged)
 
 
-def _read_rows(journal: Screened, cursor: Cursor) -> tuple[Rows, Ints, Ints]:
-    wanted = cursor.rows_expected + 2 * LOOKAHEAD_ROWS
+def final_steps(journal: Screened, cursor: Cursor) -> int:
+    """How many of the next block's steps no later row can change."""
+    rows, _, step_rows = _read_rows(journal, cursor, BLOCK_STEPS)
+    return int(step_rows.searchsorted(len(rows) - LOOKAHEAD_ROWS))
+
+
+def _read_rows(journal: Screened, cursor: Cursor, most: int) -> tuple[Rows, Ints, Ints]:
+    wanted = int(cursor.rows_a_step * most) + 2 * LOOKAHEAD_ROWS
     while True:
         rows = journal.rows(cursor.row, wanted)
         kinds = rows["kind"].astype(np.intp)
-        steps = (kinds == STEP).nonzero()[0][:BLOCK_STEPS]
-        enough = len(steps) == BLOCK_STEPS and steps[-1] + LOOKAHEAD_ROWS < len(rows)
+        steps = (kinds == STEP).nonzero()[0][:most]
+        enough = len(steps) == most and steps[-1] + LOOKAHEAD_ROWS < len(rows)
         if enough or len(rows) < wanted:
             return rows, kinds, steps
         wanted *= 2

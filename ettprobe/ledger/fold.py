@@ -1,20 +1,27 @@
-"""Follows one attempt's rows. Blocks that no later row can change are computed once."""
+"""Follows one attempt's rows. Blocks that no later row can change are computed once.
+
+While an attempt is live, what is final of its last block is folded in smaller blocks, which are
+joined as they add up. So a reading looks at only a few thousand rows of each rank.
+"""
 
 import bisect
+import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from ettprobe.journal.events import Options, Save
 from ettprobe.journal.rows import FIXED_SPANS
 from ettprobe.ledger.blocks import Block, BlockFold
 from ettprobe.ledger.categories import Seconds
-from ettprobe.ledger.chunks import BLOCK_STEPS, Chunk, Cursor, read_chunk
+from ettprobe.ledger.chunks import BLOCK_STEPS, Chunk, Cursor, final_steps, read_chunk
 from ettprobe.ledger.cuts import Detail
 from ettprobe.ledger.memo import Memo
 from ettprobe.ledger.screen import Screened
 from ettprobe.ledger.spans import NONE, Spans
 
+PARTS = (1, 4, 16)  # into which a live block is divided
 KEPT_DETAILS = 3
 KEPT_BLOCKS = 4  # the latest keep the figures of each step; older ones, only their sums
 SKEW_SAMPLES = 32
@@ -32,6 +39,7 @@ class Progress:
     damaged: bool = False
 
 
+_FIRST = attrgetter("first")
 Marks = dict[int, tuple[Cursor, Progress]]
 
 
@@ -40,7 +48,6 @@ class Fold:
         self.journals = dict(sorted(journals.items()))
         self.lead_rank, self.lead = lead_rank, journals[lead_rank]
         self.blocks: list[Block] = []
-        self.steps = 0
         self.head: Spans = NONE
         self.last: Chunk  # the lead's, with its tail
         self.progress: dict[int, Progress] = {}
@@ -52,7 +59,12 @@ class Fold:
         # Where the ranks stood before each block, and after the last.
         self._marks = [{rank: (Cursor(), Progress()) for rank in self.journals}]
         self._details: dict[int, Detail] = {}  # by block, for the few that windows last cut
-        self._sizes: list[tuple[int, int]] = []
+        self._sizes: list[int] = []  # the most steps that each block could take
+        self._state: object = None
+
+    @property
+    def steps(self) -> int:
+        return self.blocks[-1].first + self.blocks[-1].steps if self.blocks else 0
 
     @property
     def per_step(self) -> dict[str, float]:
@@ -115,11 +127,11 @@ class Fold:
         self._keep_detail(index, self._details.pop(index))
         return self._details[index]
 
-    def update(self) -> None:
+    def update(self, *, live: bool) -> None:
         sizes = [(j.row_count, len(j.names) + len(j.all(Save))) for j in self.journals.values()]
-        if sizes != self._sizes:
-            self._sizes, self.version = sizes, self.version + 1
-            self._fold_unsealed()
+        if (sizes, live) != self._state:
+            self._state, self.version = (sizes, live), self.version + 1
+            self._fold_unsealed(live)
 
     def forget(self) -> None:
         """The figures of single old steps that the last reading did not need."""
@@ -127,23 +139,40 @@ class Fold:
             self._forget_steps()
         self._used.clear()
 
-    def _fold_unsealed(self) -> None:
-        del self.blocks[self._sealed :], self._marks[self._sealed + 1 :]
-        self._details = {i: detail for i, detail in self._details.items() if i < self._sealed}
-        while True:
-            index = len(self.blocks)
-            self.last = read_chunk(self.lead, self._marks[index][self.lead_rank][0])
-            if len(self.last.ends):
-                self._add_block(index)
-            if len(self.last.ends) < BLOCK_STEPS:
+    def _fold_unsealed(self, live: bool) -> None:
+        self._keep_blocks(self._sealed)
+        final = self._final(live)
+        for index in range(max(len(self.blocks) - PARTS[-1], 0), len(self.blocks)):
+            if self._sizes[index] != _size(self.blocks[index].first, final):
+                self._keep_blocks(index)
                 break
-        self.steps = self.blocks[-1].first + self.blocks[-1].steps if self.blocks else 0
+        while True:
+            size = _size(self.steps, final)
+            self.last = read_chunk(self.lead, self._cursor(len(self.blocks)), size)
+            if len(self.last.ends):
+                self._add_block(size)
+            if len(self.last.ends) < size:
+                break
+            final = self._final(live)
         self.progress = {rank: progress for rank, (_, progress) in self._marks[-1].items()}
+
+    def _final(self, live: bool) -> float:
+        """Up to which step the lead's rows are final, as far as the next block goes."""
+        return self.steps + final_steps(self.lead, self._cursor(-1)) if live else math.inf
+
+    def _cursor(self, index: int) -> Cursor:
+        return self._marks[index][self.lead_rank][0]
+
+    def _keep_blocks(self, count: int) -> None:
+        del self.blocks[count:], self._sizes[count:], self._marks[count + 1 :]
+        self._sealed = count
+        self._details = {index: one for index, one in self._details.items() if index < count}
+        self._in_full = {index for index in self._in_full if index < count}
 
     def _sum(self, name: str | None, low: int, high: int) -> float:
         if (high := min(high, self.steps)) <= low:
             return 0.0
-        first, last = low // BLOCK_STEPS, (high - 1) // BLOCK_STEPS
+        first, last = (bisect.bisect(self.blocks, at, key=_FIRST) - 1 for at in (low, high - 1))
         total = sum(self._part(name, index, low, high) for index in {first, last})
         if last - first > 1:
             before, through = self.blocks[first].sums_so_far, self.blocks[last - 1].sums_so_far
@@ -157,9 +186,10 @@ class Fold:
             return block.sums.get(name, 0.0)
         return self.in_full(index).total(name, low, high)
 
-    def _add_block(self, index: int) -> None:
-        fold, marks, final = self._fold(index, self.last)
+    def _add_block(self, size: int) -> None:
+        fold, marks, final = self._fold(index := len(self.blocks), self.last, size)
         self.blocks.append(fold.block)
+        self._sizes.append(size)
         self._marks.append(marks)
         self._in_full.add(index)
         self._sealed += final and index == self._sealed
@@ -176,8 +206,8 @@ class Fold:
             self._in_full.remove(index)
 
     def _fold_again(self, index: int) -> None:
-        lead = read_chunk(self.lead, self._marks[index][self.lead_rank][0])
-        fold = self._fold(index, lead)[0]
+        size = self._sizes[index]
+        fold = self._fold(index, read_chunk(self.lead, self._cursor(index), size), size)[0]
         self._keep_detail(index, fold.detail)
         if index not in self._in_full:
             self.blocks[index].work, self.blocks[index].counts = fold.block.work, fold.block.counts
@@ -186,15 +216,15 @@ class Fold:
     def _keep_detail(self, index: int, detail: Detail) -> None:
         self._details = dict(list(self._details.items())[-KEPT_DETAILS:]) | {index: detail}
 
-    def _fold(self, index: int, lead: Chunk) -> tuple[BlockFold, Marks, bool]:
+    def _fold(self, index: int, lead: Chunk, size: int) -> tuple[BlockFold, Marks, bool]:
         """A block, where it leaves the ranks, and whether it is final."""
         previous = self.blocks[index - 1] if index else None
-        fold = BlockFold(lead, index * BLOCK_STEPS, previous, self.lead_rank)
+        fold = BlockFold(lead, previous, self.lead_rank)
         marks, final = {}, True
         for rank, (cursor, progress) in self._marks[index].items():
-            chunk = lead if rank == self.lead_rank else read_chunk(self.journals[rank], cursor)
-            if chunk is not lead:
-                fold.add_rank(rank, chunk)
+            chunk = lead
+            if rank != self.lead_rank:
+                fold.add_rank(rank, chunk := read_chunk(self.journals[rank], cursor, size))
             if len(chunk.ends):
                 progress = _advance(progress, chunk, lead)
             if chunk.damaged:
@@ -209,6 +239,12 @@ class Fold:
         saves = [journal.all(Save) for journal in self.journals.values()]
         steps = (save.steps for some in saves for save in some if save.in_memory)
         return self.memo.get("writes", sum(map(len, saves)), lambda: sorted(set(steps)))
+
+
+def _size(first: int, final: float) -> int:
+    """Of the block that begins at this step. The last has room for all that follow."""
+    sizes = (BLOCK_STEPS // parts for parts in PARTS)
+    return next((size for size in sizes if not first % size and first + size <= final), BLOCK_STEPS)
 
 
 def _advance(before: Progress, chunk: Chunk, lead: Chunk) -> Progress:

@@ -4,10 +4,10 @@ import random
 
 import pytest
 from pytest import approx
-from synthetic import EPOCH, Rank, report
+from synthetic import EPOCH, LAG, Process, Rank, report
 
 from ettprobe.analysis import Analysis
-from ettprobe.ledger import book, chunks, fold
+from ettprobe.ledger import attempts, book, chunks, fold
 from ettprobe.ledger.windows import Period
 
 BLOCK = 16
@@ -74,6 +74,78 @@ def test_each_reading_equals_a_fresh_one(tmp_path, seed):
         assert follower.report(EPOCH + now, **wanted) == report(tmp_path, now, **wanted)
 
 
+def watched_history(folder, chance):
+    """Two hosts under torchrun, with monitors. Yields the time, and whether it only trained."""
+    t, saved, hosts = 0.0, [None], {"a": 0.0, "b": chance.uniform(-2, 2)}
+    for attempt in range(5):
+        if not attempt or chance.random() < 0.4:
+            place = {"job": "7", "allocation": str(attempt), "allocated_at": EPOCH + t - 20}
+            watchers = [
+                Process(folder, t, role=role, host=host, skew=skew, launch=host + str(t), **place)
+                for host, skew in hosts.items()
+                for role in ("launcher", "monitor")
+            ]
+            launch = str(t)
+        ranks = [
+            Rank(folder, t + 1, rank, 2, host=host, skew=skew, launch=host + launch, **place)
+            for rank, (host, skew) in enumerate(hosts.items())
+        ]
+        for rank, monitor in zip(ranks, watchers[1::2], strict=True):
+            monitor.t = rank.t
+            monitor.event("watching", pid=rank.pid)
+            rank.event("device", type="cuda", name="NVIDIA H100 PCIe", uuid=str(rank.pid))
+            rank.load(saved[-1], 2).count("flops", 1e14).train(1)
+        yield ranks[0].t, False
+        for act in chance.choices(["train", "save", "stand", "fault"], [6, 2, 1, 1], k=7):
+            steps, pace = chance.choice([1, 3, BLOCK + 5]), chance.choice([1, 300])
+            saved += [str(len(saved))] * (act == "save")
+            for rank in ranks:
+                if act == "train":
+                    rank.train(steps, pace + chance.uniform(0, 0.01), wait=0.25)
+                    rank.rows([(LAG, rank.t - 0.1, rank.t + 0.1)])
+                elif act == "save":
+                    rank.save(saved[-1], 2)
+                elif act == "stand":
+                    rank.t += 200  # only its monitor says that it lives
+            for watcher in watchers:
+                watcher.wait(ranks[0].t - watcher.t)
+            if act == "fault":
+                watchers[1].event("gpufault", uuid=str(ranks[0].pid), xid=79)
+            yield ranks[0].t, act != "fault"
+        for rank, monitor in zip(ranks, watchers[1::2], strict=True):
+            monitor.event("exited", pid=rank.pid)
+        yield (t := ranks[0].t + 30), False
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_steps_and_saves_regroup_nothing_and_change_no_figure(tmp_path, monkeypatch, seed):
+    groupings, group = [], attempts.group
+    monkeypatch.setattr(attempts, "group", lambda some: groupings.append(1) or group(some))
+    follower, carried = Analysis(tmp_path), 0
+    for now, only_trained in watched_history(tmp_path, random.Random(seed)):
+        groupings.clear()
+        followed = follower.report(EPOCH + now, brief=True)
+        assert only_trained or groupings
+        carried += len(followed.attempts) > 2 and not groupings
+        assert followed == report(tmp_path, now, brief=True)
+    assert len(followed.attempts) == 5
+    assert carried >= 5
+
+
+def test_a_running_job_that_falls_silent_fails_with_no_new_record(tmp_path):
+    rank, follower = Rank(tmp_path).train(5), Analysis(tmp_path)
+    states = [follower.report(EPOCH + rank.t + later).state for later in (0, 119, 121, 1)]
+    assert states == ["running", "running", "failed", "running"]
+
+
+def test_a_live_attempt_ends_with_the_figures_of_one_that_nobody_followed(tmp_path):
+    rank, follower = Rank(tmp_path), Analysis(tmp_path)
+    for step in range(3 * BLOCK):
+        follower.report(EPOCH + rank.train(1, 1 + step % 5 / 10, wait=0.1).t)
+    rank.end()
+    assert follower.report(EPOCH + rank.t) == report(tmp_path)
+
+
 def test_old_steps_are_kept_only_as_sums_and_a_window_still_finds_them(tmp_path):
     rank, follower, ledger = Rank(tmp_path), Analysis(tmp_path), book.Ledger()
     for step in range(40 * BLOCK):
@@ -86,6 +158,7 @@ def test_old_steps_are_kept_only_as_sums_and_a_window_still_finds_them(tmp_path)
             approx(90),
         )
         rank.train(1, 0.5)
+    rank.end()
     (run,) = ledger.runs(follower.source.refresh(), EPOCH + rank.t)
     blocks = run.attempts[0].fold.blocks
     assert sum(len(block.work) == block.steps for block in blocks) == fold.KEPT_BLOCKS
