@@ -18,6 +18,7 @@ from ettprobe.monitor.upload_cutter import Cutter
 SECONDS = 10.0  # leaves 5 s for the request, of the 15 s that a lost host may lose
 RETRY_SECONDS = 1.0
 POLL_SECONDS = 0.05
+IDLE_POLL_SECONDS = 0.2  # for a rank's request, while the job goes on
 
 
 class Uploader:
@@ -84,7 +85,7 @@ class Uploader:
                 ready = now + (0 if stored else RETRY_SECONDS)
                 for request in requests if stored or self.refused else ():
                     spool.answer(request, stored)
-            if self._stop.wait(POLL_SECONDS):
+            if self._stop.wait(POLL_SECONDS if self._finishing else IDLE_POLL_SECONDS):
                 break
         self._clear(cutter)
         cutter.remove_empty_folders()
