@@ -230,6 +230,9 @@ SPOOL = Option("spool", "DIR", _folder, "Record on this local disk, and upload f
 LISTEN = Option(
     "listen", "HOST:PORT", _address, "Where /metrics is, or off. Default: 127.0.0.1:9388."
 )
+COMPILE_CACHE = Option(
+    "compile_cache", "URL", _place, "Keep torch.compile's work here, for later starts."
+)
 OPTIONS = (
     DIR,
     SPOOL,
@@ -241,7 +244,7 @@ OPTIONS = (
     Option("label", "NAME=VALUE", _labels, "Groups runs in `ettprobe ls`.", repeats=True),
     Option("textfile", "FILE.prom", _textfile, "Also write the metrics here, for node_exporter."),
     Option("pushgateway", "URL", _gateway, "Also push the metrics to this Pushgateway."),
-    Option("compile_cache", "URL", _place, "Keep torch.compile's work here, for later starts."),
+    COMPILE_CACHE,
     Option("hang_timeout", "TIME", _timeout, "End an attempt that completes no step for so long."),
     Option(
         "hang_limit",

@@ -28,7 +28,7 @@ from ettprobe.speedups.compiled import folder as local
 FETCH_SECONDS = 60.0
 EXIT_SECONDS = 10.0
 
-OPTION = next(option for option in settings.OPTIONS if option.name == "compile_cache")
+OPTION = settings.COMPILE_CACHE
 _ORDERS = "ETTPROBE_COURIER"
 # Not `-m`, which would let files in the job's folder shadow the courier's imports.
 _COURIER = """\

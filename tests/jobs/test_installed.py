@@ -95,19 +95,16 @@ def train_with(source, folder):
     return job.run, truth.report(job.run, python, ENVIRONMENT)
 
 
-def assert_true(report):
-    assert (report["state"], report["ranks_seen"], report["failures"]) == ("finished", 2, [])
-    assert report["steps"] == {"kept": STEPS, "lost": 0}
-    assert report["flops"]["model"] == pytest.approx(2 * STEPS * SIZE.flops, rel=1e-9)
-
-
 @pytest.fixture(scope="module")
 def trained_from_wheel(wheel, tmp_path_factory):
     return train_with(wheel, tmp_path_factory.mktemp("wheel"))
 
 
 def test_a_wheel_runs_the_main_job(trained_from_wheel):
-    assert_true(trained_from_wheel[1])
+    _, report = trained_from_wheel
+    assert (report["state"], report["ranks_seen"], report["failures"]) == ("finished", 2, [])
+    assert report["steps"] == {"kept": STEPS, "lost": 0}
+    assert report["flops"]["model"] == pytest.approx(2 * STEPS * SIZE.flops, rel=1e-9)
 
 
 def test_the_wheel_has_plotlys_licence_and_version(wheel):
@@ -118,8 +115,15 @@ def test_the_wheel_has_plotlys_licence_and_version(wheel):
     assert version in (vendor / "README.md").read_text("utf-8")
 
 
-def test_a_git_url_runs_the_main_job(repository, tmp_path):
-    assert_true(train_with(f"git+{repository.as_uri()}", tmp_path)[1])
+def test_a_git_url_installs_what_the_wheel_holds(repository, wheel, tmp_path):
+    environment = Environment(tmp_path / "venv")
+    environment.borrow_everything()
+    environment.install(f"git+{repository.as_uri()}")
+    with zipfile.ZipFile(wheel) as archive:
+        for name in archive.namelist():
+            if name.startswith("ettprobe/"):
+                assert (environment.packages / name).read_bytes() == archive.read(name), name
+    assert "ettprobe" in run(environment.folder / "bin" / "ettprobe", "--version", cwd=tmp_path)
 
 
 def test_a_copied_run_is_reported_without_torch(wheel, trained_from_wheel, tmp_path):
