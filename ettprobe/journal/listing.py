@@ -28,8 +28,9 @@ class Listing:
         elif since + TICK_SECONDS < listed > now - TRUST_SECONDS:
             return names
         fresh = DISK.names(self._run)
-        self._known = names if fresh == names else fresh, current, since, now
-        return self._known[0]
+        names = names if fresh == names else fresh
+        self._known = names, current, since, now  # in one piece, as threads share it
+        return names
 
     def _stamp(self) -> object:
         """Through `open`, which makes NFS ask its server."""

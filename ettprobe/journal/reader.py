@@ -1,6 +1,7 @@
 """Reads journals, also while they grow and when they are cut at any byte."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
@@ -23,6 +24,8 @@ Rows = NDArray[np.void]
 # A journal that was silent for this long before the latest rank began is of an earlier attempt.
 # It seldom grows, and a long run has thousands, so each reading looks at only a few of them.
 OLD_SECONDS, OLD_AT_A_TIME = 120.0, 32
+# But where hosts' clocks differ, a live one looks old too. So those that last grew miss no turn.
+OLD_EACH_TIME = 8
 
 _DTYPE = np.dtype(ROW_DTYPE)
 _FIXED_NAMES: dict[int, tuple[NameType, str]] = {
@@ -127,6 +130,8 @@ class Journals:
         self._journals: dict[Path, Journal] = {}
         self._recent: list[Journal] = []
         self._old: deque[Journal] = deque()
+        self._last_old: list[Journal] = []
+        self._grew: dict[Journal, float] = {}  # when a look at all last found that it had
 
     def refresh(self) -> list[Journal]:
         paths = self._find()
@@ -143,11 +148,12 @@ class Journals:
 
     def _refresh_some(self) -> bool:
         """Says if that was enough: late records come to many old journals at once."""
+        turn = [*self._last_old, *islice(self._old, OLD_AT_A_TIME)]
         self._old.rotate(-OLD_AT_A_TIME)
         try:
             for journal in self._recent:
                 self._catch_up(journal)
-            return not any(map(self._catch_up, islice(self._old, OLD_AT_A_TIME)))
+            return not any(map(self._catch_up, turn))
         except OSError:
             return False
 
@@ -159,22 +165,30 @@ class Journals:
         return before != (journal.row_count, journal.event_bytes)
 
     def _refresh_all(self, paths: list[Path]) -> None:
-        unreadable, journals = set(), {}
+        unreadable, journals, now = set(), {}, time.monotonic()
         for path in paths:
             try:
                 if journal := self._journals.get(path):
                     journals[path] = journal
-                    self._catch_up(journal)
+                    if self._catch_up(journal):
+                        self._grew[journal] = now
                 elif journal := self._open(path):
                     journals[path] = journal
             except (OSError, *_UNREADABLE):
                 unreadable.add(path.name)
         self.unreadable, self._paths, self._journals = unreadable, paths, journals
-        ranks = (one for one in journals.values() if one.process.role == "rank")
+        self._grew = {one: self._grew.get(one, now) for one in journals.values()}
+        self._set_old_aside()
+
+    def _set_old_aside(self) -> None:
+        ranks = (one for one in self._grew if one.process.role == "rank")
         since = max((one.wall(one.process.t) for one in ranks), default=0.0) - OLD_SECONDS
-        self._recent, self._old = [], deque()
-        for one in journals.values():
-            (self._old if one.wall(one.last_record) < since else self._recent).append(one)
+        old: list[Journal] = []
+        self._recent = []
+        for one in self._grew:
+            (old if one.wall(one.last_record) < since else self._recent).append(one)
+        old.sort(key=lambda one: (self._grew[one], one.wall(one.last_record)), reverse=True)
+        self._last_old, self._old = old[:OLD_EACH_TIME], deque(old[OLD_EACH_TIME:])
 
     def _open(self, path: Path) -> Journal | None:
         start = self._files.read(path, 0, 1 << 16)

@@ -73,6 +73,10 @@ class Attempt:
         seen = self.fold.lead.all(Seen) if self.fold else []
         return any(event.part == "steps" and event.source == "step()" for event in seen)
 
+    def is_live(self, now: float) -> bool:
+        """No rank has ended or fallen silent. It needs no fold."""
+        return all(one.ended is None and now - one.sign <= SILENCE_SECONDS for one in self.lives)
+
     def listen(self) -> None:
         """Catches up with its processes' latest rows."""
         for life in self.everyone:

@@ -37,15 +37,19 @@ class Ledger:
         return steady.runs
 
     def _advance(self, steady: Steady, now: float) -> bool:
+        if not steady.holds(now):
+            return False
         attempt = steady.attempt
-        same = steady.holds(now) and self._fold(attempt, self._folds, is_last=True) is attempt.fold
-        return same and steady.advance(now)
+        attempt.listen()
+        fold = self._fold(attempt, self._folds, live=attempt.is_live(now))
+        return fold is attempt.fold and steady.advance(now)
 
     def _regroup(self, now: float) -> list[Run]:
         found = attempts.group(list(self._screened.values()))
         folds: _Folds = {}
         for attempt in found:
-            attempt.fold = self._fold(attempt, folds, is_last=attempt is found[-1])
+            live = attempt is found[-1] and attempt.is_live(now)
+            attempt.fold = self._fold(attempt, folds, live=live)
         self._folds = folds
         attempts.judge(found, now)
         runs = trace(found)
@@ -53,10 +57,10 @@ class Ledger:
             self._steady = Steady(self._screened.values(), found, runs, now)
         return runs
 
-    def _fold(self, attempt: attempts.Attempt, folds: _Folds, *, is_last: bool) -> Fold | None:
+    def _fold(self, attempt: attempts.Attempt, folds: _Folds, *, live: bool) -> Fold | None:
         """The lowest rank leads, unless its rows break off or are damaged and another's go on."""
         members = {r: j for r, j in attempt.journals.items() if isinstance(j, Screened)}
-        live, best = is_last and all(life.ended is None for life in attempt.lives), None
+        best = None
         for lead in sorted(members)[:LEADS_TRIED]:
             key = lead, tuple(members.items())
             fold = folds[key] = self._folds.get(key) or Fold(members, lead)

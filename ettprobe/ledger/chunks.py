@@ -131,7 +131,7 @@ def read_chunk(journal: Screened, cursor: Cursor, most: int = 0, *, nested: bool
 
 
 def _sort(journal: Screened, rows: Spans, used: int) -> _Sorted:
-    is_span = journal.kinds.span.take(rows.kinds)
+    is_span = journal.kinds.span.take(rows.kinds, mode="clip")
     parts, inner, damaged = [], [], False
     for keep, check in (
         (is_span, journal.unsound_spans),

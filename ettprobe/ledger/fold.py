@@ -130,8 +130,9 @@ class Fold:
     def update(self, *, live: bool) -> None:
         sizes = [(j.row_count, len(j.names) + len(j.all(Save))) for j in self.journals.values()]
         if (sizes, live) != self._state:
-            self._state, self.version = (sizes, live), self.version + 1
+            self._state, self.version = None, self.version + 1  # a read may fail halfway
             self._fold_unsealed(live)
+            self._state = sizes, live
 
     def forget(self) -> None:
         """The figures of single old steps that the last reading did not need."""

@@ -35,7 +35,7 @@ def is_sound(process: Process) -> bool:
 
 
 class _Kinds(NamedTuple):
-    """Tables by kind of row."""
+    """Tables by kind of row. The last entry stands for all higher kinds, so `take` must clip."""
 
     span: Mask
     count: Mask  # type: ignore[assignment]
@@ -94,9 +94,9 @@ class Screened(Journal):
         a, b, kinds = rows
         times = self.process.t - SLACK_SECONDS, self.last_record + SLACK_SECONDS
         tables = self.kinds
-        limits = _limits(times, self.row_count).take(tables.role.take(kinds), axis=1)
+        limits = _limits(times, self.row_count).take(tables.role.take(kinds, mode="clip"), axis=1)
         sound = (a >= limits[0]) & (a <= limits[1]) & (b >= limits[2]) & (b <= limits[3])
-        sound |= tables.free.take(kinds)
+        sound |= tables.free.take(kinds, mode="clip")
         return None if all_of(sound) else ~sound
 
     def _take(self, type: type[Event], events: list[Any]) -> None:
@@ -121,10 +121,10 @@ class Screened(Journal):
             start = max(until - size, known)
             rows = self.rows(start, until - start)
             kinds = rows["kind"].astype(np.intp)
-            is_gauge = tables.gauge[kinds]
+            is_gauge = tables.gauge.take(kinds, mode="clip")
             times = np.where(is_gauge, rows["a"], rows["b"])
             in_order = (kinds == STEP) | (kinds == BEAT)
-            timed = in_order | is_gauge | tables.span[kinds]
+            timed = in_order | is_gauge | tables.span.take(kinds, mode="clip")
             timed &= (times >= self.process.t) & (times <= limit)
             following = np.minimum.accumulate(np.where(timed & in_order, times, np.inf)[::-1])[::-1]
             sound = timed & (times <= following + SLACK_SECONDS)
@@ -136,13 +136,14 @@ class Screened(Journal):
 
 @functools.lru_cache(maxsize=64)  # a job's ranks have the same names
 def _tables(names: tuple[tuple[int, tuple[NameType, str]], ...]) -> _Kinds:
-    span, count, gauge, free = np.zeros((4, _KINDS), bool)
-    tables = _Kinds(span, count, gauge, free, np.zeros(_KINDS, np.uint8))
-    for kind, (type, name) in names:
-        if LAG < kind < _KINDS:
-            getattr(tables, type)[kind] = True
-            if type == "count":
-                tables.role[kind] = _FLOPS if name.startswith(DECLARED_FLOPS) else _COUNT
+    named = {kind: name for kind, name in names if LAG < kind < _KINDS}
+    size = max([FIRST_NAMED, *named]) + 2  # small, as each host's monitor has tables of its own
+    span, count, gauge, free = np.zeros((4, size), bool)
+    tables = _Kinds(span, count, gauge, free, np.zeros(size, np.uint8))
+    for kind, (type, name) in named.items():
+        getattr(tables, type)[kind] = True
+        if type == "count":
+            tables.role[kind] = _FLOPS if name.startswith(DECLARED_FLOPS) else _COUNT
     free[:] = gauge
     free[LAG + 1 : FIRST_NAMED] = True  # left to later releases
     tables.role[[LAG, BEAT, OPEN]] = _TIMED, _TIMED, _OPEN

@@ -51,9 +51,8 @@ class Steady:
         return now >= self._now and self._read_state() == self._state
 
     def advance(self, now: float) -> bool:
-        """Once the attempt's fold is up to date. False spoils the runs: it has stopped training."""
+        """Once the attempt and its fold are up to date. False spoils the runs: training stopped."""
         attempt, run = self.attempt, self._run
-        attempt.listen()
         judge([attempt], now)
         account_for_wait(run.attempts[-2] if len(run.attempts) > 1 else None, attempt)
         stretch = run.stretches[-1]

@@ -1,6 +1,7 @@
 """A reader that follows a run keeps much from one reading to the next. None of it may go stale."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 from pytest import approx
@@ -162,3 +163,23 @@ def test_old_steps_are_kept_only_as_sums_and_a_window_still_finds_them(tmp_path)
     (run,) = ledger.runs(follower.source.refresh(), EPOCH + rank.t)
     blocks = run.attempts[0].fold.blocks
     assert sum(len(block.work) == block.steps for block in blocks) == fold.KEPT_BLOCKS
+
+
+@pytest.mark.parametrize("followed", [False, True])
+def test_an_attempt_that_fell_silent_is_folded_as_one_that_ended(tmp_path, followed):
+    rank, follower = Rank(tmp_path).train(4, 2).train(BLOCK - 5, 1), Analysis(tmp_path)
+    if followed:
+        follower.report(EPOCH + rank.t)
+    lost = follower.report(EPOCH + rank.t + 200)
+    assert (lost.state, lost.step_seconds.usual) == ("failed", 1)
+    assert (lost.phases["warmup"], lost.seconds["lost"]) == (1, rank.t - 1)
+
+
+def test_a_read_that_fails_once_loses_no_steps(tmp_path, monkeypatch):
+    rank, follower = Rank(tmp_path).train(5), Analysis(tmp_path)
+    follower.report(EPOCH + rank.t)
+    rank.train(2)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="stale"):
+        patch.setattr(fold, "read_chunk", Mock(side_effect=OSError("stale file handle")))
+        follower.report(EPOCH + rank.t)
+    assert follower.report(EPOCH + rank.t).steps.kept == 7

@@ -1,9 +1,10 @@
 """What a reading touches must not grow with the run's history."""
 
 import os
+import tracemalloc
 
 import pytest
-from synthetic import EPOCH, Rank
+from synthetic import EPOCH, Process, Rank
 
 from ettprobe.analysis import Analysis
 from ettprobe.journal import listing, location, reader
@@ -43,7 +44,7 @@ def test_old_journals_are_looked_at_in_turn(tmp_path, monkeypatch, old):
     journals.refresh()
     looks = spy(monkeypatch, DISK, "size")
     journals.refresh()
-    assert len(looks) == 2 * (reader.OLD_AT_A_TIME + 1)
+    assert len(looks) == 2 * (reader.OLD_AT_A_TIME + reader.OLD_EACH_TIME + 1)
     old[77].end()
     for _ in range(OLD // reader.OLD_AT_A_TIME + 1):
         found = journals.refresh()
@@ -56,6 +57,38 @@ def test_a_whole_attempt_that_arrives_late_shows_at_once(tmp_path, old):
     for rank in old:
         rank.end()
     assert sum(one.last(reader.End) is not None for one in journals.refresh()) == OLD
+
+
+@pytest.mark.parametrize("skew", [3600, 1e12])
+def test_a_clock_far_ahead_hides_no_other_hosts_steps(tmp_path, old, skew):
+    Rank(tmp_path, 1000, host="b", skew=skew)
+    live, journals = Rank(tmp_path, 1000), RunJournals(tmp_path)
+    journals.refresh()
+    for steps in range(1, 4):
+        live.train(1)
+        assert {one.path: one.row_count for one in journals.refresh()}[live.path] == steps
+
+
+def test_a_host_whose_clock_is_far_behind_is_followed(tmp_path, old):
+    journals = RunJournals(tmp_path)
+    journals.refresh()
+    live = Rank(tmp_path, 1000, host="b", skew=-3600)
+    for steps in range(1, 4):
+        live.train(1)
+        assert {one.path: one.row_count for one in journals.refresh()}[live.path] == steps
+
+
+def test_each_hosts_own_gauges_take_little_memory(tmp_path):
+    for host in range(OLD):
+        Process(tmp_path, role="monitor", host=str(host)).kind(f"GPU-{host}/power", "gauge")
+    Rank(tmp_path).train(1)
+    follower = Analysis(tmp_path)
+    tracemalloc.start()
+    try:
+        follower.report(EPOCH + 1, brief=True)
+        assert tracemalloc.get_traced_memory()[0] < OLD * 30_000
+    finally:
+        tracemalloc.stop()
 
 
 class Clock:
