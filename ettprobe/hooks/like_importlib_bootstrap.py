@@ -13,7 +13,11 @@ from ettprobe.record import current
 
 
 def wrap(
-    function: Any, enter: Callable[..., Any], leave: Callable[..., Any] | None, outermost: bool
+    function: Any,
+    enter: Callable[..., Any],
+    leave: Callable[..., Any] | None,
+    outermost: bool,
+    events: tuple[str, ...] = (),
 ) -> Any:
     code = function.__code__ if outermost else None
 
@@ -22,7 +26,9 @@ def wrap(
     def call_hooked(*args: Any, **kwargs: Any) -> Any:
         if current.tracing():
             return function(*args, **kwargs)
-        token = None if outermost and sys._getframe(1).f_code is code else enter(args, kwargs)
+        is_inner = outermost and sys._getframe(1).f_code is code
+        is_other_event = events and len(args) > 1 and args[1] not in events
+        token = None if is_inner or is_other_event else enter(args, kwargs)
         try:
             result = function(*args, **kwargs)
         except BaseException as error:

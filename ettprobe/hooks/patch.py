@@ -25,12 +25,14 @@ def around(
     after: Callable[[Recorder, Any, Any, BaseException | None], None] | None = None,
     *,
     outermost: bool = False,
+    events: tuple[str, ...] = (),
 ) -> None:
     """Calls `before(recorder, args, kwargs)` ahead of each call of `owner.name`.
 
     Unless that returns None, `after(recorder, token, result, error)` follows with what it
     returned. Both are guarded as `part`. With `outermost`, a method that recurses through a model's
-    modules is hooked only at the top.
+    modules is hooked only at the top. With `events`, a call whose second argument names any other
+    is spared the hook.
     """
     original = inspect.getattr_static(owner, name)
     rebind = type(original) if isinstance(original, (classmethod, staticmethod)) else None
@@ -38,7 +40,7 @@ def around(
     enter = guarded(part)(before)
     leave = guarded(part)(after) if after else None
 
-    call_hooked = wrap(function, enter, leave, outermost)
+    call_hooked = wrap(function, enter, leave, outermost, events)
     # `inspect.getfullargspec` follows no `__wrapped__`. Annotations may fail to evaluate.
     with contextlib.suppress(NameError, ValueError):
         call_hooked.__signature__ = inspect.signature(function)

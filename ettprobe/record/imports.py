@@ -23,10 +23,10 @@ class ImportWatcher:
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if self._running is not None:
+        # Some trainers look for a missing module in every step.
+        if self._running is not None or (self._over and name != "torch"):
             return
-        paused = time.monotonic() - self.ended > PAUSE_SECONDS
-        self._over = name != "torch" and (self._over or paused)
+        self._over = name != "torch" and time.monotonic() - self.ended > PAUSE_SECONDS
         if not self._over:
             self._finished(None)
             # Private: importlib keeps a lock for each module, alive as long as its import runs.

@@ -34,9 +34,13 @@ class Framework:
     name: str
 
     def before(
-        self, owner: Any, method: str, hook: Callable[[Recorder, Arguments, Keywords], None]
+        self,
+        owner: Any,
+        method: str,
+        hook: Callable[[Recorder, Arguments, Keywords], None],
+        events: tuple[str, ...] = (),
     ) -> None:
-        patch.around(owner, method, self.part, self._releasing(hook))
+        patch.around(owner, method, self.part, self._releasing(hook), events=events)
 
     def around(self, owner: Any, method: str, hook: Hook) -> None:
         def enter(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Bracket | None:

@@ -28,7 +28,7 @@ def install(package: Any) -> None:
 
     loops, callbacks = module("loops"), module("callbacks")
     LIGHTNING.around(loops._FitLoop, "run", _fitting)
-    LIGHTNING.before(module("trainer.call"), "_call_callback_hooks", _event)
+    LIGHTNING.before(module("trainer.call"), "_call_callback_hooks", _event, tuple(_EVENTS))
     LIGHTNING.around(loops._EvaluationLoop, "run", LIGHTNING.validation)
     LIGHTNING.around(loops._PredictionLoop, "run", LIGHTNING.validation)
     LIGHTNING.around(package.Trainer, "save_checkpoint", _saving)
