@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from ettprobe.journal.rows import SLOWED
 from ettprobe.journal.stall_events import OVERDUE_FACTOR, OVERDUE_SECONDS, overdue_after
 from ettprobe.ledger.categories import Interval, Label, Seconds, label_of
-from ettprobe.ledger.chunks import Chunk, PerStep
+from ettprobe.ledger.chunks import NEIGHBOURS, Chunk, PerStep
 from ettprobe.ledger.cuts import Detail
 from ettprobe.ledger.paces import PaceFold, Paces, take_samples
 from ettprobe.ledger.spans import Floats, Spans, all_of
 
-NEIGHBOURS = 10  # on each side: the usual length follows a batch size that changes
 UNBLOCKED_SHARE = 0.02
 LONG_SECONDS = 0.5
 BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 100.0, 300.0)
@@ -230,11 +229,17 @@ class BlockFold:
             usual = min(block.usual, float(own[0]))
             if len(near):
                 usual = max(_median(own[sample]) for sample in samples)
-            if own[index] >= overdue_after(usual):
+            if own[index] >= overdue_after(usual) and not self._lasts(own[index:]):
                 end = float(self.lead.ends[index - len(before)])
                 block.overdue.append(Overdue(first + index, float(own[index]) - usual, end))
         for step in block.overdue:
             self.own[step.step - block.first] -= step.excess
+
+    def _lasts(self, own: Floats) -> bool:
+        """Whether the first of the block's last few steps is like those of the next block."""
+        after = np.concatenate((own[1:], self.lead.following))[:NEIGHBOURS]
+        is_at_edge = len(own) <= NEIGHBOURS // 2 <= len(after)
+        return is_at_edge and own[0] < overdue_after(_median(after))
 
     def _set_warmup_aside(self, first_length: float, typical: NDArray[np.bool_]) -> None:
         block, lead = self.block, self.lead

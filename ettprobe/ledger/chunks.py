@@ -15,6 +15,7 @@ from ettprobe.ledger.spans import NONE, Floats, Ints, Spans, all_of, flatten
 BLOCK_STEPS = 16384
 # Lags and trailing counts are written a little after the step that they are about.
 LOOKAHEAD_ROWS = 2048
+NEIGHBOURS = 10  # on each side of a step: the usual length follows a batch size that changes
 MOST_ROWS_GUESSED = 16  # for a step
 DISORDER_SECONDS = 1.0
 _WAITS = [FIXED_SPANS["data_wait"], FIXED_SPANS["first_batch"]]
@@ -42,6 +43,7 @@ class Chunk:
     head: Spans = NONE  # before the rank's first step
     tail: Spans = NONE  # after the last step, in a chunk that has the rank's last rows
     nested: Spans = NONE  # all three, one inside another, if asked for
+    following: Floats = field(default_factory=lambda: NONE.ends)  # lengths of the next few steps
     open_kind: int | None = None  # of the innermost span that never ended
     damaged: bool = False
     changes: dict[int, tuple[Floats, Floats]] = field(default_factory=dict)
@@ -124,6 +126,9 @@ def read_chunk(journal: Screened, cursor: Cursor, most: int = 0, *, nested: bool
         rest = found.others.where(slice(found.inner_others, None))
         later, chunk.open_kind = _with_open(closed, rest, since)
         chunk.tail = _flat(later, on_device).between(last_end, np.inf)
+    if full:
+        later_steps = used + (kinds[used:] == STEP).nonzero()[0][:NEIGHBOURS]
+        chunk.following = b[later_steps] - a[later_steps]
     if nested:
         every = inner.then(later)
         chunk.nested = Spans(on_device(every.starts), on_device(every.ends), every.kinds)

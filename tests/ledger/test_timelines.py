@@ -308,6 +308,17 @@ def test_a_hang_that_is_alone_in_its_block_of_steps(tmp_path):
     assert spent(report(tmp_path)) == {"productive": BLOCK_STEPS + 1, "stall": 600}
 
 
+@pytest.mark.parametrize("before_the_edge", [1, 2, 5, 6])
+def test_steps_that_grow_for_good_at_a_blocks_edge_are_no_stall(tmp_path, before_the_edge):
+    Rank(tmp_path).train(BLOCK_STEPS - before_the_edge).train(30, 10).end()
+    assert spent(report(tmp_path)) == {"productive": BLOCK_STEPS - before_the_edge + 300}
+
+
+def test_a_hang_at_a_blocks_edge_is_a_stall(tmp_path):
+    Rank(tmp_path).train(BLOCK_STEPS - 1).train(1, 601).train(30).end()
+    assert spent(report(tmp_path)) == {"productive": BLOCK_STEPS + 30, "stall": 600}
+
+
 def test_a_restart_before_the_monitor_saw_the_death(tmp_path):
     rank = Rank(tmp_path).train(5)
     monitor = Process(tmp_path, role="monitor").event("watching", pid=rank.pid)
