@@ -5,8 +5,8 @@ DEV := .venv
 INSTALL = -m pip install --quiet -c requirements-lock.txt torch==2.13.0 -e .
 
 GPU_BENCHMARKS := gpu_clock fsdp_overhead compile_cache
-COSTS := step_cost start_cost report_cost monitor_cost cluster_cost fleet_cost view_cost page_cost \
-	explain_cost long_run flop_counts fsdp_overhead
+COSTS := step_cost framework_cost start_cost report_cost monitor_cost store_cost cluster_cost \
+	fleet_cost view_cost page_cost explain_cost long_run flop_counts fsdp_overhead
 GAINS := compile_cache warm_up sharding_plan fail_fast publish_cost win_back advice stragglers
 benchmarks = @set -e; for name in $(2); do echo "== $$name"; $(1) benchmarks/$$name.py; done
 

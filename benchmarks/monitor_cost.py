@@ -139,7 +139,7 @@ def watch(folder, seconds, periods=3):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--period", type=int, default=60, help="seconds, a multiple of 15")
+    parser.add_argument("--period", type=int, default=30, help="seconds, a multiple of 15")
     period = parser.parse_args().period
     for name, history in HISTORIES.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -149,7 +149,7 @@ def bury(process: Process, journal: Writer, at: float) -> None:
 def sweep() -> None:
     """Removes the files of ranks that died along with their monitors."""
     with contextlib.suppress(OSError):
-        for path in location.private_folder(location.MEMORY).glob(f"*{pulse.SUFFIX}"):
+        for path in location.private_folder(location.MEMORY).iterdir():
             if time.time() - path.stat().st_mtime > LITTER_SECONDS:
                 path.unlink()
 

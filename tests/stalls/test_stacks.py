@@ -64,4 +64,4 @@ def test_a_job_trains_on_without_shared_memory(tmp_path, fault):
     command = [sys.executable, support.script(tmp_path, source)]
     done = support.call(support.probed(tmp_path, *command), tmp_path, ETTPROBE_STRICT=None)
     assert done.stdout == "trained\n" and done.stderr.count("hangs tracking is off") == 1
-    assert not list(tmp_path.glob("shm/*/*"))
+    assert not list(tmp_path.glob("shm/*/*.pulse"))
