@@ -55,6 +55,7 @@ class Fold:
         self.version = 0  # rises as its rows change
         self._sealed = 0
         self._used: set[int] = set()  # the blocks needed in full in this reading
+        self._needed: set[int] = set()  # and in the one before
         self._in_full: set[int] = set()
         # Where the ranks stood before each block, and after the last.
         self._marks = [{rank: (Cursor(), Progress()) for rank in self.journals}]
@@ -136,9 +137,9 @@ class Fold:
 
     def forget(self) -> None:
         """The figures of single old steps that the last reading did not need."""
+        self._needed, self._used = self._used, set()
         if len(self._in_full) > KEPT_BLOCKS:
             self._forget_steps()
-        self._used.clear()
 
     def _fold_unsealed(self, live: bool) -> None:
         self._keep_blocks(self._sealed)
@@ -202,7 +203,7 @@ class Fold:
 
     def _forget_steps(self) -> None:
         old = len(self.blocks) - KEPT_BLOCKS
-        for index in [index for index in self._in_full - self._used if index < old]:
+        for index in [index for index in self._in_full - self._needed if index < old]:
             self.blocks[index] = self.blocks[index].summary()
             self._in_full.remove(index)
 

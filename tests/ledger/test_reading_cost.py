@@ -28,13 +28,14 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("steps", [BLOCK_STEPS - 300, 2 * BLOCK_STEPS + 300])
+@pytest.mark.parametrize("steps", [BLOCK_STEPS - 300, 6 * BLOCK_STEPS + 300])
 def test_one_more_step_reads_only_the_latest_rows(tmp_path, steps):
-    ranks = [Rank(tmp_path, rank=rank, world_size=4).train(steps, 0.01) for rank in range(4)]
+    """In the longer run, the last day begins in the first block."""
+    ranks = [Rank(tmp_path, rank=rank, world_size=4).train(steps) for rank in range(4)]
     follower = Analysis(tmp_path)
     follower.report(EPOCH + ranks[0].t)
     before = DISK.bytes_read
-    now = max(rank.train(1, 0.01).t for rank in ranks)
+    now = max(rank.train(1).t for rank in ranks)
     assert follower.report(EPOCH + now, brief=True).steps.kept == steps + 1
     assert DISK.bytes_read - before < 5 * 3200 * 18
 
