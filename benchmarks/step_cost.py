@@ -158,15 +158,18 @@ def timed(loop, steps):
 def timed_beside_twin(loop, steps):
     """Less the same work without hooks. Short turns cancel the drift of the machine's speed.
 
-    What background threads do in the twin's turns is charged to the tool too.
+    Background threads work by the clock, so they count for the share of the time that the hooked
+    loop takes: with no twin, it would take its steps that much sooner.
     """
-    began, twin = time.process_time(), 0.0
+    began, hooked, twin = time.process_time(), 0.0, 0.0
     for _ in range(steps // TURN):
+        start = time.thread_time()
         loop(TURN)
-        twin -= time.thread_time()
+        middle = time.thread_time()
         unhooked_update(TURN)
-        twin += time.thread_time()
-    return (time.process_time() - began - 2 * twin) / steps
+        hooked, twin = hooked + middle - start, twin + time.thread_time() - middle
+    background = time.process_time() - began - hooked - twin
+    return (hooked - twin + background * hooked / (hooked + twin)) / steps
 
 
 def sample(name):

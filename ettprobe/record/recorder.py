@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 # A step this long after the last write is written at once, so that a kill loses none that matter.
 WRITE_AFTER_SECONDS = 0.05
-# Shorter steps wait for the writer's tick. Such a loop takes the GIL back so fast that a thread
-# which wants it is woken in vain hundreds of times.
-MIN_WAKING_SECONDS = 0.001
+# More short steps than this in that time wait for the writer's tick. Such a loop takes the GIL back
+# so fast that a thread which wants it is woken in vain hundreds of times.
+FEW_STEPS = 50
 
 _pack = ROW.pack
 _DATA_WAIT = FIXED_SPANS["data_wait"]
@@ -67,7 +67,8 @@ class Recorder:
         *("began", "step_start", "step_end", "trained", "declared", "driver", "updated_in"),
         *("depth", "capturing", "compiling", "failed", "on_training", "on_step", "on_compile"),
         *("on_close", "_parts", "_seen", "_source", "_write_at", "on_phase", "draws"),
-        *("first_step_seconds", "turn_at", "on_turn", "on_backward", "rehearsing", "__dict__"),
+        *("first_step_seconds", "turn_at", "on_turn", "on_backward", "rehearsing", "_attended"),
+        "__dict__",
     )
 
     def __init__(self, settings: Settings, journal: Writer, enlist: Callable[[], None]) -> None:
@@ -115,6 +116,7 @@ class Recorder:
         self._seen: set[tuple[str, str]] = set()
         self._source = ""
         self._write_at = 0.0
+        self._attended = 0  # the steps until then
 
     def part(self, make: Callable[[Recorder], T]) -> T:
         """The one `make(self)` of this recording. Hooks outlive it; their state must not."""
@@ -158,7 +160,7 @@ class Recorder:
         if span in self.open:
             clock = self.clock
             end = clock() if at is None else max(at, span.start)
-            self.rows.extend(_pack(span.kind, span.start, end))
+            self.rows += _pack(span.kind, span.start, end)
             self.open.remove(span)
             if span.kind != _DATA_WAIT and self.on_phase is not None:
                 self.on_phase(None)
@@ -257,7 +259,7 @@ class Recorder:
                 self.counts.write_measured(work, self.steps)
         if self.counts.in_use:
             self.counts.write_declared(self.steps)
-        self.rows.extend(_pack(STEP, self.step_start, end))
+        self.rows += _pack(STEP, self.step_start, end)
         self.steps = steps
         before, self.step_end = self.step_end, end
         if steps == self.turn_at and self.on_turn is not None:
@@ -274,14 +276,15 @@ class Recorder:
         self.saves.step_ended()
         for listener in self.on_step:
             listener()
-        if self.steps == 1 or end - end_before >= MIN_WAKING_SECONDS:
+        steps, self._attended = self.steps - self._attended, self.steps
+        if steps <= FEW_STEPS or end - end_before >= WRITE_AFTER_SECONDS:
             self.journal.wake()
 
     def _cut_open_spans(self, end: float) -> None:
         """A phase in which a step ends is around that step, and keeps only the time outside it."""
         for span in reversed(self.open):
             if span.start < self.step_start:
-                self.rows.extend(_pack(span.kind, span.start, self.step_start))
+                self.rows += _pack(span.kind, span.start, self.step_start)
             if span.start <= end:
                 span.start, span.encloses = end, True
 

@@ -34,6 +34,10 @@ def test_a_step_of_50_ms_is_written_at_once_and_a_fast_loop_at_the_tick(recorder
     assert train(recorder, lengths) == [0, 300, 601, 602]
 
 
+def test_a_fast_loop_with_short_pauses_is_still_written_at_the_tick(recorder):
+    assert train(recorder, ([0.0001] * 20 + [0.003]) * 50) == [0]
+
+
 def test_steps_of_some_milliseconds_are_written_20_times_a_second(recorder):
     assert train(recorder, [0.011] * 16) == [0, 5, 10, 15]
 
