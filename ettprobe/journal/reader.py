@@ -23,7 +23,7 @@ Rows = NDArray[np.void]
 
 # A journal that was silent for this long before the latest rank began is of an earlier attempt.
 # It seldom grows, and a long run has thousands, so each reading looks at only a few of them.
-OLD_SECONDS, OLD_AT_A_TIME = 120.0, 32
+OLD_SECONDS, OLD_AT_A_TIME = 120.0, 16
 # But where hosts' clocks differ, a live one looks old too. So those that last grew miss no turn.
 OLD_EACH_TIME = 8
 

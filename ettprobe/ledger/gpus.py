@@ -34,13 +34,15 @@ THROTTLES = {
 
 def monitors_of(timeline: Timeline, journals: list[Journal]) -> list[Journal]:
     start, end = timeline.window
+
+    def monitors() -> list[Journal]:
+        return [one for one in journals if one.process.role == "monitor" and is_sound(one.process)]
+
+    every = timeline.run.memo.get("monitors", journals, monitors)
     return [
-        journal
-        for journal in journals
-        if journal.process.role == "monitor"
-        and is_sound(journal.process)
-        and journal.wall(journal.process.t) <= end
-        and journal.wall(journal.last_record) >= start
+        one
+        for one in every
+        if one.wall(one.process.t) <= end and one.wall(one.last_record) >= start
     ]
 
 
