@@ -105,12 +105,9 @@ def _slow_workers(fold: Fold) -> Iterator[Straggler]:
 
 def _steadily_slow(works: list[Work]) -> dict[int, float]:
     """Those that are behind in most steps. A few long pauses of any rank would hide their mean."""
-    ranks = np.unique(np.concatenate([work.spread.ranks for work in works]))
-    behind, seconds = np.zeros((2, len(ranks)))
-    for work in works:
-        rows = ranks.searchsorted(work.spread.ranks)
-        behind[rows] += work.behind
-        seconds[rows] += work.steadily
+    ranks, rows = _rows([work.spread for work in works])
+    behind = np.bincount(rows, np.concatenate([work.behind for work in works]))
+    seconds = np.bincount(rows, np.concatenate([work.steadily for work in works]))
     samples = sum(work.samples for work in works)
     by_chance = samples / 2 + math.sqrt(samples / 2 * math.log(len(ranks) / FALSE_ALARMS))
     slow = (behind > by_chance) & (behind > TIMES_THE_OTHERS * (samples - behind))
@@ -134,18 +131,23 @@ def _slow_ranks(spreads: list[Spread]) -> dict[int, float]:
 
 def _joined(spreads: list[Spread]) -> tuple[Ints, Floats, Floats, Floats]:
     """The blocks of an attempt, in as many slices as one block has."""
-    ranks = np.unique(np.concatenate([spread.ranks for spread in spreads]))
-    seconds, variance = np.zeros((2, len(ranks)))
-    slices = np.zeros((len(ranks), SLICES))
-    count, taken = sum(spread.slices.shape[1] for spread in spreads), 0
-    for spread in spreads:
-        rows = ranks.searchsorted(spread.ranks)
-        seconds[rows] += spread.seconds
-        variance[rows] += spread.variance
-        for column in spread.slices.T:
-            slices[rows, taken * SLICES // count] += column
-            taken += 1
-    return ranks, seconds, slices, variance
+    ranks, rows = _rows(spreads)
+    seconds = np.bincount(rows, np.concatenate([spread.seconds for spread in spreads]))
+    variance = np.bincount(rows, np.concatenate([spread.variance for spread in spreads]))
+    heights, widths = np.array([spread.slices.shape for spread in spreads]).T
+    # For each number of each block: its row, and its column were the blocks side by side.
+    lengths = widths.repeat(heights)
+    shifts = (widths.cumsum() - widths).repeat(heights) - (lengths.cumsum() - lengths)
+    columns = np.arange(lengths.sum()) + shifts.repeat(lengths)
+    cells = rows.repeat(lengths) * SLICES + columns * SLICES // widths.sum()
+    values = np.concatenate([spread.slices.ravel() for spread in spreads])
+    slices = np.bincount(cells, values, len(ranks) * SLICES).reshape(-1, SLICES)
+    return ranks, seconds, slices, variance  # type: ignore[return-value]
+
+
+def _rows(spreads: list[Spread]) -> tuple[Ints, Ints]:
+    """All their ranks, and the place among those of each block's ranks in turn."""
+    return np.unique(np.concatenate([spread.ranks for spread in spreads]), return_inverse=True)
 
 
 def _typical(by_rank: Floats) -> Floats:

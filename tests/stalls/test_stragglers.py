@@ -2,15 +2,17 @@
 
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 from synthetic import EPOCH, STEP, Process, Rank, report
 
-from ettprobe.diagnosis.stragglers import exposed_communication
+from ettprobe.diagnosis.stragglers import _joined, exposed_communication
 from ettprobe.journal.reader import RunJournals
 from ettprobe.ledger import book, chunks
+from ettprobe.ledger.paces import SLICES, Spread
 from ettprobe.ledger.timeline import lay_out
 from ettprobe.record.paces import next_sample
 
@@ -150,3 +152,21 @@ def test_measured_steps_are_few_and_in_no_rhythm():
         shares = [sum(step % period == phase for step in chosen) for phase in range(period)]
         assert min(shares) > 0.5 * len(chosen) / period
     assert all(step <= next_sample(step) < step + 64 for step in range(2000))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_blocks_with_any_ranks_and_slices_join_as_one(seed):
+    chance, spreads = np.random.default_rng(seed), []
+    for width in chance.integers(1, SLICES + 1, chance.integers(1, 9)):
+        ranks = chance.permutation(6)[: chance.integers(2, 7)]
+        seconds, variance = chance.random((2, len(ranks)))
+        spreads.append(Spread(ranks, seconds, chance.random((len(ranks), width)), variance))
+    columns = [(one.ranks, column) for one in spreads for column in one.slices.T]
+    slices, seconds = np.zeros((6, SLICES)), np.zeros(6)
+    for index, (ranks, column) in enumerate(columns):
+        slices[ranks, index * SLICES // len(columns)] += column
+    for one in spreads:
+        seconds[one.ranks] += one.seconds
+    found = _joined(spreads)
+    assert found[0].tolist() == np.flatnonzero(seconds).tolist()
+    assert (found[1], found[2]) == (approx(seconds[found[0]]), approx(slices[found[0]]))
