@@ -1,6 +1,7 @@
 """A scrape after one more step, on short and long histories, and a monitor of 8 ranks over time."""
 
 import argparse
+import ctypes
 import gzip
 import http.client
 import os
@@ -81,7 +82,15 @@ def scrape(port):
     return seconds, float(next(counts, "0").split()[-1])
 
 
+def cpu_seconds(pid):
+    """Of all its threads. psutil counts only whole ticks of 10 ms."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
 def after_a_step(folder, history):
+    """The monitor's CPU time and the client's wait, in ms."""
     port, go = free_port(), f"{folder}/go"
     run = [*ETTPROBE, "run", "--dir", folder, "--listen", f"127.0.0.1:{port}", "--"]
     trainer = [sys.executable, "-c", ON_DEMAND, str(history.steps)]
@@ -105,10 +114,11 @@ def after_a_step(folder, history):
             for pipe in pipes:
                 pipe.write(b"\n")
             time.sleep(0.25)
+            cpu = cpu_seconds(job.pid)
             seconds, seen = scrape(port)
             assert seen == before + more
-            times.append(seconds)
-    return statistics.median(times)
+            times.append((cpu_seconds(job.pid) - cpu, seconds))
+    return [statistics.median(column) * 1e3 for column in zip(*times, strict=True)]
 
 
 def _world(ranks):
@@ -143,7 +153,8 @@ def main():
     period = parser.parse_args().period
     for name, history in HISTORIES.items():
         with tempfile.TemporaryDirectory() as folder:
-            print(f"a scrape, {name}: {after_a_step(folder, history) * 1e3:.1f} ms", flush=True)
+            cpu, wall = after_a_step(folder, history)
+            print(f"a scrape, {name}: {cpu:.1f} ms of CPU, {wall:.1f} ms", flush=True)
     if period:
         with tempfile.TemporaryDirectory() as folder:
             watch(folder, period)
