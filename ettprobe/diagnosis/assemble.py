@@ -49,7 +49,7 @@ def assemble(
         found = [failure for failure in found if bounds.holds(failure.at)]
     report = figures(timeline, name, monitors, peak_flops)
     report.failures, report.stragglers = found, stragglers(whole, monitors)
-    report.hangs = hangs(whole, now)
+    report.hangs = hangs(whole)
     report.warnings += run.memo.get("unsound", journals, lambda: _unsound(journals))
     if request.period is not None:
         report.window = Window(*timeline.window)

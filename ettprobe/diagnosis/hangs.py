@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -14,7 +13,7 @@ from ettprobe.journal.stall_events import Crash, Going, Limits, Standing, TimedO
 from ettprobe.ledger.attempts import Attempt
 from ettprobe.ledger.attribution import Account
 from ettprobe.ledger.categories import Label
-from ettprobe.ledger.fold import UNSENT_SECONDS, Fold
+from ettprobe.ledger.fold import UNSENT_SECONDS
 from ettprobe.ledger.lives import SAME_START_SECONDS, Life
 from ettprobe.ledger.report.ranks import Hang
 from ettprobe.ledger.timeline import Timeline
@@ -49,11 +48,7 @@ class _Episode:
     judged: list[Hang] | None = None  # itself, if it is a hang
 
 
-# A fold outlives the attempt's other objects from scrape to scrape.
-_known: WeakKeyDictionary[Fold, tuple[object, list[_Episode]]] = WeakKeyDictionary()
-
-
-def hangs(timeline: Timeline, now: float) -> list[Hang]:
+def hangs(timeline: Timeline) -> list[Hang]:
     """Oldest first."""
     found = timeline.each("hangs", lambda index: _hangs(index, timeline.accounts[index]))
     return [hang for some in found for hang, _ in some]
@@ -132,9 +127,7 @@ def _known_episodes(attempt: Attempt) -> list[_Episode]:
         return []
     ends = sum(life.ended is not None for life in attempt.lives)
     state = events, ends, attempt.outcome, attempt.outcome == "running" or attempt.end
-    if _known.get(attempt.fold, (None,))[0] != state:
-        _known[attempt.fold] = state, _episodes(attempt)
-    return _known[attempt.fold][1]
+    return attempt.fold.memo.get("episodes", state, lambda: _episodes(attempt))
 
 
 def _time(attempt: Attempt, life: Life, t: float) -> float:
